@@ -1,0 +1,68 @@
+"""Batch settings for speech training that never run out of memory.
+
+Names are imported on first use, so that scanning and planning load neither torch nor lhotse.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from preflight.corpus.corpus import Corpus as Corpus
+    from preflight.corpus.scanner import scan as scan
+    from preflight.errors import InputError as InputError
+    from preflight.errors import NothingFits as NothingFits
+    from preflight.errors import PreflightError as PreflightError
+    from preflight.errors import ProfileMismatch as ProfileMismatch
+    from preflight.errors import UnsafeSettings as UnsafeSettings
+    from preflight.memory.limits import FrameRule as FrameRule
+    from preflight.memory.limits import Limits as Limits
+    from preflight.memory.profile import Profile as Profile
+    from preflight.memory.shape import Shape as Shape
+    from preflight.pipeline import check as check
+    from preflight.pipeline import run as run
+    from preflight.planning.plan import Plan as Plan
+    from preflight.planning.planner import plan as plan
+    from preflight.planning.settings import SamplerSettings as SamplerSettings
+    from preflight.probing.calibration import calibrate as calibrate
+    from preflight.probing.confirmation import confirm as confirm
+    from preflight.probing.workload import Workload as Workload
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Corpus": "corpus.corpus",
+    "scan": "corpus.scanner",
+    "InputError": "errors",
+    "NothingFits": "errors",
+    "PreflightError": "errors",
+    "ProfileMismatch": "errors",
+    "UnsafeSettings": "errors",
+    "FrameRule": "memory.limits",
+    "Limits": "memory.limits",
+    "Profile": "memory.profile",
+    "Shape": "memory.shape",
+    "check": "pipeline",
+    "run": "pipeline",
+    "Plan": "planning.plan",
+    "plan": "planning.planner",
+    "SamplerSettings": "planning.settings",
+    "calibrate": "probing.calibration",
+    "confirm": "probing.confirmation",
+    "Workload": "probing.workload",
+    "fix": "repair.fixer",
+}
+_MODULES = ("icefall", "hf", "plots")
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"preflight.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"preflight.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'preflight' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, *_MODULES]

@@ -1,0 +1,1 @@
+"""Reading manifests into columns and findings. Imports neither torch nor lhotse."""

@@ -1,0 +1,142 @@
+"""A scanned corpus: one row a cut, in manifest order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+from msgspec import Struct
+
+from preflight.corpus.columns import COLUMN_TYPES, pack_ids
+from preflight.corpus.ids import IdStore
+from preflight.corpus.records import Features, count_frames
+from preflight.corpus.tokenizers import TokenUnit
+
+if TYPE_CHECKING:
+    from preflight.corpus.findings import Finding
+
+MAX_VALID_SECONDS = 1e9  # past this, a duration is a number in another unit
+SLICE_ROWS = 1 << 20
+
+
+class Source(Struct, frozen=True):
+    """One input of a scan, and its share of the mix when the inputs are weighted."""
+
+    name: str
+    cuts: int
+    weight: float | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Corpus:
+    """What :func:`preflight.scan` returns. The columns are read-only numpy arrays."""
+
+    seconds: np.ndarray
+    tokens: np.ndarray
+    repeats: np.ndarray  # tokens equal to the one before
+    words: np.ndarray
+    flags: np.ndarray  # bits of columns.Flag
+    formats: tuple[Features, ...]
+    format_index: np.ndarray
+    ids: IdStore
+    duplicate_rows: np.ndarray  # cuts whose id an earlier cut has
+    token_unit: TokenUnit
+    sources: tuple[Source, ...]
+    refusals: tuple[str, ...] = ()  # why lhotse would refuse a file
+    is_sample: bool = False  # the data holds more cuts than were scanned
+
+    def __post_init__(self) -> None:
+        for name in COLUMN_TYPES:
+            getattr(self, name).flags.writeable = False
+
+    def __len__(self) -> int:
+        return len(self.seconds)
+
+    def __repr__(self) -> str:
+        return f"Corpus({len(self):,} cuts, {self.total_seconds / 3600:,.1f} h, tokens are {self.token_unit.name})"
+
+    @cached_property
+    def valid(self) -> np.ndarray:
+        """Which cuts have a usable duration. The others are a finding, and in no figure or plan."""
+        return (self.seconds > 0) & (self.seconds < MAX_VALID_SECONDS)
+
+    @cached_property
+    def total_seconds(self) -> float:
+        return float(self.seconds.sum(where=self.valid))
+
+    @property
+    def frames(self) -> np.ndarray:
+        """lhotse's ``num_frames`` of each cut; -1 where that is None, for want of features."""
+        frames = np.empty(len(self), np.int64)
+        for rows in slices(len(self)):
+            index = self.format_index[rows]
+            for number in np.flatnonzero(np.bincount(index)):
+                chosen = index == number
+                frames[rows][chosen] = count_frames(self.seconds[rows][chosen], self.formats[number])
+        return frames
+
+    @property
+    def sampling_rates(self) -> np.ndarray:
+        """Of each cut; 0 where the input does not say."""
+        return np.array([features.sampling_rate for features in self.formats])[self.format_index]
+
+    @property
+    def tokens_per_second(self) -> np.ndarray:
+        """NaN where the duration is invalid."""
+        with np.errstate(over="ignore"):
+            return np.divide(
+                self.tokens,
+                self.seconds,
+                out=np.full(len(self), np.nan, np.float32),
+                where=self.valid,
+                casting="unsafe",
+            )
+
+    @cached_property
+    def has_text(self) -> bool:
+        return bool(self.words.any())
+
+    @property
+    def is_mix(self) -> bool:
+        return self.sources[0].weight is not None
+
+    @cached_property
+    def findings(self) -> tuple[Finding, ...]:
+        from preflight.corpus.findings import find_faults
+
+        return find_faults(self)
+
+    def take(self, rows: Sequence[int] | np.ndarray) -> Corpus:
+        """The corpus of the given rows (indexes, or a mask), in that order."""
+        rows = np.asarray(rows)
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64)
+        parts = (rows[part] for part in slices(len(rows), 20_000))
+        return replace(
+            self,
+            **{name: getattr(self, name)[rows] for name in (*COLUMN_TYPES, "format_index")},
+            ids=IdStore([(pack_ids(self.ids.take(part)), len(part)) for part in parts]),
+            duplicate_rows=np.flatnonzero(np.isin(rows, self.duplicate_rows)),
+            sources=(Source(", ".join(source.name for source in self.sources), len(rows)),),
+        )
+
+
+def slices(length: int, size: int = SLICE_ROWS) -> Iterator[slice]:
+    """Working on a column a slice at a time keeps temporaries from growing with the corpus."""
+    for start in range(0, length, size):
+        yield slice(start, min(start + size, length))
+
+
+def largest_rows(score: np.ndarray, chosen: np.ndarray, count: int, sign: int = 1) -> np.ndarray:
+    """The ``count`` chosen rows with the largest ``sign * score``, largest first; earlier rows win ties."""
+    best = np.empty(0, np.int64)
+    for part in slices(len(score), 1 << 16):
+        rows = np.flatnonzero(chosen[part]) + part.start
+        if len(best) == count:
+            rows = rows[sign * score[rows] > sign * score[best[-1]]]
+        if len(rows):
+            rows = np.concatenate([best, rows])
+            best = rows[np.argsort(-sign * score[rows].astype(np.float64), kind="stable")[:count]]
+    return best

@@ -1,0 +1,222 @@
+"""JSON and YAML to cut records: typed decoding of whole blocks, and a forgiving path that explains what is wrong."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from preflight.corpus.lines import BadLine
+from preflight.corpus.records import NO_DURATION, PLAIN_TYPES, Cut, Supervision, flatten
+
+MAX_NESTING = 200
+MAX_YAML_EXPANSION = 100  # aliases may multiply a document's nodes by this much
+
+Refusals = set[str]  # what lhotse itself would refuse in a file that preflight can read
+
+_DECODER = msgspec.json.Decoder(Cut)
+_TOO_DEEP = f"values are nested past the limit of {MAX_NESTING} levels. Check how the file was written."
+_SEPARATORS = re.compile(r"[ \t\r\n]*(,?)[ \t\r\n]*")
+_WRITE_AGAIN = "Repair or remove the line."
+
+
+def _fields(record: type[msgspec.Struct]) -> dict[str, bool]:
+    return {field.name: field.type is not msgspec.Raw for field in msgspec.structs.fields(record)}
+
+
+_CUT_FIELDS, _SUPERVISION_FIELDS = _fields(Cut), _fields(Supervision)
+
+
+def decode_lines(block: bytes | memoryview, refusals: Refusals) -> tuple[list[Cut], int]:
+    """The flattened cuts of a block of JSON lines, and its number of lines."""
+    codes = np.frombuffer(block, np.uint8)
+    if codes.max(initial=0) >= 0x80:
+        decode_text(block)  # the decoder does not look inside the fields it skips
+    try:
+        cuts = _DECODER.decode_lines(block)
+        if len(cuts) == np.count_nonzero(codes == 10) + int(codes[-1] != 10):
+            for cut in cuts:
+                if cut.type not in PLAIN_TYPES or cut.duration is NO_DURATION:
+                    flatten(cut, cut.type)
+            return cuts, len(cuts)
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        pass
+    lines = bytes(block).splitlines()
+    cuts = []
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            cuts.append(_decode_line(line, number, refusals))
+        else:
+            refusals.add("blank lines")
+    return cuts, len(lines)
+
+
+def _decode_line(line: bytes, number: int, refusals: Refusals) -> Cut:
+    try:
+        cut = _DECODER.decode(line)
+        flatten(cut, cut.type)
+        return cut
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        return to_cut(parse_line(line, number), number, refusals)
+
+
+def parse_line(line: bytes, number: int) -> Any:
+    """One line as plain values. Unlike msgspec, the standard parser takes the NaN that lhotse writes."""
+    try:
+        return json.loads(line.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise BadLine(number, "not valid UTF-8. Save the manifest as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        raise BadLine(number, f"not valid JSON ({error.msg}, column {error.colno}). {_WRITE_AGAIN}") from None
+    except ValueError as error:
+        raise BadLine(number, f"not valid JSON ({error}). {_WRITE_AGAIN}") from None
+    except RecursionError:
+        raise BadLine(number, _TOO_DEEP) from None
+
+
+def decode_text(data: bytes | bytearray | memoryview) -> str:
+    try:
+        return str(data, "utf-8")
+    except UnicodeDecodeError as error:
+        line = bytes(data[: error.start]).count(b"\n") + 1
+        raise BadLine(line, "not valid UTF-8. Save the manifest as UTF-8.") from None
+
+
+def json_array_items(text: str) -> Iterator[tuple[int, Any]]:
+    """The items of a JSON array, each with the line it starts on."""
+    decoder = json.JSONDecoder()
+    position, line, counted, first = text.index("[") + 1, 1, 0, True
+    while True:
+        gap = _SEPARATORS.match(text, position)
+        assert gap is not None
+        position = gap.end()
+        line += text.count("\n", counted, position)
+        counted = position
+        if text[position : position + 1] == "]" and not text[position + 1 :].strip():
+            return
+        if bool(gap[1]) == first:
+            raise BadLine(line, "the JSON array is truncated or lacks a comma here. Write the manifest again.")
+        try:
+            item, position = decoder.raw_decode(text, position)
+        except ValueError as error:
+            where, cause = getattr(error, "lineno", line), getattr(error, "msg", error)
+            raise BadLine(where, f"not valid JSON ({cause}). Write the manifest again.") from None
+        except RecursionError:
+            raise BadLine(line, _TOO_DEEP) from None
+        first = False
+        yield line, item
+
+
+def yaml_items(text: str) -> Iterator[tuple[int, Any]]:
+    """The items of a YAML list, each with the line it starts on."""
+    import yaml
+
+    loader_type: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    line = 1
+    try:
+        _check_yaml_size(yaml.parse(text, loader_type))
+        loader = loader_type(text)
+        root = loader.get_single_node()
+        if root is not None and not isinstance(root, yaml.SequenceNode):
+            raise BadLine(1, "expected a YAML list of cuts, as CutSet.to_file writes it.")
+        for node in root.value if root else ():
+            line = node.start_mark.line + 1
+            yield line, loader.construct_document(node)
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        raise BadLine(mark.line + 1 if mark else line, f"not valid YAML ({cause}). {_WRITE_AGAIN}") from None
+
+
+def _check_yaml_size(events: Iterable[Any]) -> None:
+    """Deep nesting overflows libyaml's stack, and aliases of aliases grow exponentially."""
+    import yaml
+
+    open_nodes: list[tuple[str | None, int]] = []
+    anchor_sizes: dict[str | None, int] = {}
+    expanded = 0
+    for written, event in enumerate(events, 1000):
+        expanded += anchor_sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, expanded))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_nodes.pop()
+            anchor_sizes[anchor] = expanded - before
+        if len(open_nodes) > MAX_NESTING:
+            raise BadLine(event.start_mark.line + 1, _TOO_DEEP)
+        if expanded > MAX_YAML_EXPANSION * written:
+            cause = f"aliases expand the file over {MAX_YAML_EXPANSION} times. Write it as JSON lines."
+            raise BadLine(event.start_mark.line + 1, cause)
+
+
+def to_cut(item: Any, line: int, refusals: Refusals) -> Cut:
+    """The flattened record of one parsed manifest item, or a :class:`BadLine` that says what is wrong with it."""
+    if not isinstance(item, dict):
+        raise BadLine(line, f"expected a cut as a JSON object, found {_quote(item)}. {_WRITE_AGAIN}")
+    if other := _other_manifest(item):
+        raise BadLine(line, other)
+    cut_id = str(item["id"]) if "id" in item else None
+    try:
+        cut = msgspec.convert(_needed_fields(item, refusals), Cut)
+        flatten(cut, cut.type)
+    except (msgspec.ValidationError, ValueError, OverflowError) as error:
+        raise BadLine(line, f"{str(error).replace('`', '').replace('$.', '')}. {_WRITE_AGAIN}", cut_id) from None
+    except RecursionError:
+        raise BadLine(line, _TOO_DEEP, cut_id) from None
+    return cut
+
+
+def _other_manifest(item: dict[str, Any]) -> str | None:
+    if "type" in item and "storage_type" not in item:
+        return None
+    for key, kind in (("sources", "recordings"), ("storage_type", "features"), ("recording_id", "supervisions")):
+        if key in item:
+            return f"this is a manifest of {kind}, not of cuts. Make cuts with CutSet.from_manifests."
+    return None
+
+
+def _needed_fields(item: Any, refusals: Refusals) -> Any:
+    if not isinstance(item, dict):
+        return item
+    cut = _known(item, _CUT_FIELDS, "a cut", refusals)
+    for key in ("features", "recording", "supervisions"):
+        if key in cut and cut[key] is None:
+            refusals.add(f'"{key}": null')
+            del cut[key]
+    if type(cut.get("id")) is int:
+        cut["id"] = str(cut["id"])
+    if type(cut.get("duration", 0)) not in (int, float):
+        raise ValueError(f"duration is {_quote(cut['duration'])}, expected seconds as a number")
+    if isinstance(cut.get("supervisions"), list):
+        cut["supervisions"] = [_known(s, _SUPERVISION_FIELDS, "a supervision", refusals) for s in cut["supervisions"]]
+    if isinstance(features := cut.get("features"), dict) and "frame_shift" not in features:
+        try:
+            cut["features"] = {**features, "frame_shift": round(features["duration"] / features["num_frames"], 3)}
+        except (KeyError, TypeError, ZeroDivisionError):
+            raise ValueError("features has no frame_shift, nor a duration and num_frames to infer it from") from None
+    if isinstance(cut.get("tracks"), list):
+        cut["tracks"] = [_needed_track(track, refusals) for track in cut["tracks"]]
+    if "snr_reference" in cut:
+        cut["snr_reference"] = _needed_track(cut["snr_reference"], refusals)
+    return cut
+
+
+def _needed_track(track: Any, refusals: Refusals) -> Any:
+    return {**track, "cut": _needed_fields(track.get("cut"), refusals)} if isinstance(track, dict) else track
+
+
+def _known(item: Any, fields: dict[str, bool], owner: str, refusals: Refusals) -> Any:
+    if not isinstance(item, dict):
+        return item
+    if len(refusals) < 10:
+        refusals.update(f"the unknown key {_quote(key)} in {owner}" for key in item if key not in fields)
+    return {key: value for key, value in item.items() if fields.get(key)}
+
+
+def _quote(value: Any) -> str:
+    if isinstance(value, list | dict):
+        return "a list" if isinstance(value, list) else "an object"
+    text = json.dumps(value, default=str)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,183 @@
+"""What is wrong or suspicious in a corpus, with counts, hours and ids."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from msgspec import Struct
+
+from preflight.corpus.columns import Flag
+from preflight.corpus.corpus import Corpus, largest_rows
+from preflight.corpus.records import Features
+from preflight.units import format_seconds, plural
+
+MAX_IDS = 1000
+EXAMPLES = 3
+
+# Speaking rates are judged against the corpus's own median, since tokens a second vary tenfold between scripts
+# and tokenizers. The absolute bounds catch a corpus that is small or wrong throughout.
+SLOW_FACTOR, SLOWEST_TOKENS_PER_SECOND, SLOW_MIN_SECONDS = 6, 0.3, 5.0
+FAST_FACTOR, FASTEST_TOKENS_PER_SECOND, FAST_MIN_TOKENS = 4, 100.0, 8
+
+
+class Example(Struct, frozen=True):
+    id: str
+    seconds: float | None  # None where the duration is NaN or infinite
+    tokens: int
+    words: int
+
+    def __str__(self) -> str:
+        length = "no finite duration" if self.seconds is None else format_seconds(self.seconds)
+        return f"{self.id} ({length}, {plural(self.words, 'word')})" if self.words else f"{self.id} ({length})"
+
+
+class Finding(Struct, frozen=True):
+    kind: str
+    count: int
+    seconds: float
+    summary: str  # reads on from "12 cuts: "
+    advice: str
+    ids: tuple[str, ...]  # worst first, MAX_IDS at most
+    examples: tuple[Example, ...]  # the first few ids, with their sizes
+
+
+def examples_of(corpus: Corpus, rows: np.ndarray) -> tuple[Example, ...]:
+    return tuple(
+        Example(cut_id, float(seconds) if np.isfinite(seconds) else None, int(tokens), int(words))
+        for cut_id, seconds, tokens, words in zip(
+            corpus.ids.take(rows), corpus.seconds[rows], corpus.tokens[rows], corpus.words[rows]
+        )
+    )
+
+
+def finding(
+    corpus: Corpus,
+    kind: str,
+    chosen: np.ndarray,
+    summary: str,
+    advice: str,
+    score: np.ndarray | None = None,
+    sign: int = 1,
+) -> list[Finding]:
+    """A finding about the chosen cuts (longest first, unless scored otherwise), or nothing if there are none."""
+    count = int(np.count_nonzero(chosen))
+    if not count:
+        return []
+    rows = largest_rows(corpus.seconds if score is None else score, chosen, MAX_IDS, sign)
+    seconds = float(corpus.seconds.sum(where=chosen & corpus.valid))
+    ids = tuple(corpus.ids.take(rows))
+    return [Finding(kind, count, seconds, summary, advice, ids, examples_of(corpus, rows[:EXAMPLES]))]
+
+
+def find_faults(corpus: Corpus) -> tuple[Finding, ...]:
+    found = finding(
+        corpus,
+        "invalid_duration",
+        ~corpus.valid,
+        "duration is zero, negative, NaN or infinite",
+        "They are left out of the plan. Remove them: one NaN silently turns lhotse's bucketing off.",
+    )
+    found += _speaking_rates(corpus)
+    found += _flagged(corpus)
+    duplicates = np.zeros(len(corpus), bool)
+    duplicates[corpus.duplicate_rows] = True
+    found += finding(
+        corpus,
+        "duplicate_id",
+        duplicates,
+        "id already used by an earlier cut",
+        "Make the ids unique: K2SpeechRecognitionDataset rejects a batch that holds one twice.",
+    )
+    found += _odd_formats(
+        corpus,
+        "mixed_sampling_rates",
+        lambda features: f"{features.sampling_rate} Hz" if features.sampling_rate else "",
+        "Resample to one rate; a batch cannot mix them.",
+    )
+    found += _odd_formats(
+        corpus,
+        "mixed_feature_sizes",
+        lambda f: f"{f.num_features} features every {f.frame_shift * 1000:g} ms" if f.num_features else "",
+        "Extract all features with one configuration; a batch cannot mix them.",
+    )
+    if corpus.refusals:
+        summary = "lhotse itself would refuse " + "; ".join(corpus.refusals[:5])
+        advice = "The figures here are right, but clean the file before training."
+        found.append(Finding("lhotse_refuses", len(corpus.refusals), 0.0, summary, advice, (), ()))
+    return tuple(found)
+
+
+def plausible_rates(median_tokens_per_second: float) -> tuple[float, float]:
+    """The range of tokens a second outside which a transcript probably does not match its audio."""
+    return (
+        max(median_tokens_per_second / SLOW_FACTOR, SLOWEST_TOKENS_PER_SECOND),
+        min(median_tokens_per_second * FAST_FACTOR, FASTEST_TOKENS_PER_SECOND),
+    )
+
+
+def _speaking_rates(corpus: Corpus) -> list[Finding]:
+    spoken = corpus.valid & (corpus.words > 0)
+    if not spoken.any():
+        return []
+    rates = corpus.tokens_per_second
+    median = float(np.median(rates[spoken], overwrite_input=True))
+    slowest, fastest = plausible_rates(median)
+    typical = f"tokens/s; the median is {median:.3g}"
+    return finding(
+        corpus,
+        "text_too_short",
+        spoken & (rates < slowest) & (corpus.seconds >= SLOW_MIN_SECONDS),
+        f"text too short for its audio (under {slowest:.2g} {typical})",
+        "The transcript is probably incomplete.",
+        rates,
+        sign=-1,
+    ) + finding(
+        corpus,
+        "text_too_long",
+        spoken & (rates > fastest) & (corpus.tokens >= FAST_MIN_TOKENS),
+        f"text too long for its audio (over {fastest:.3g} {typical})",
+        "The segment's times are probably wrong.",
+        rates,
+    )
+
+
+def _flagged(corpus: Corpus) -> Iterator[Finding]:
+    faults = [
+        (
+            Flag.STICKS_OUT,
+            "supervision_outside_cut",
+            "a supervision starts before or ends after the cut",
+            "lhotse's validate_for_asr stops training at the first one.",
+        ),
+        (Flag.NO_SUPERVISION, "no_supervision", "no supervision", "Recipes that expect one a cut fail on these."),
+        (
+            Flag.SEVERAL_SUPERVISIONS,
+            "several_supervisions",
+            "several supervisions",
+            "Recipes that expect one a cut need trim_to_supervisions or merge_supervisions.",
+        ),
+        (
+            Flag.UNKNOWN_PIECES,
+            "unknown_pieces",
+            "the tokenizer turns much of the text into unknown pieces",
+            "Check letter case, punctuation and language: real token counts would differ.",
+        ),
+    ]
+    if corpus.has_text:  # otherwise the task is not transcription
+        faults.append((Flag.NO_TEXT, "no_text", "no text", "A missing text breaks lhotse's collation."))
+    for flag, kind, summary, advice in faults:
+        yield from finding(corpus, kind, ((corpus.flags & int(flag)) > 0) & corpus.valid, summary, advice)
+
+
+def _odd_formats(corpus: Corpus, kind: str, label_of: Callable[[Features], str], advice: str) -> list[Finding]:
+    labels = [label_of(features) for features in corpus.formats]
+    if len(set(labels) - {""}) < 2:
+        return []
+    counts: dict[str, int] = {}
+    for label, count in zip(labels, np.bincount(corpus.format_index, minlength=len(labels))):
+        if label and count:
+            counts[label] = counts.get(label, 0) + count
+    if len(counts) < 2:
+        return []
+    usual, *others = sorted(counts, key=lambda label: -counts[label])
+    odd = np.array([label in others for label in labels])[corpus.format_index]
+    return finding(corpus, kind, odd, f"{', '.join(others[:4])}, while most cuts have {usual}", advice)

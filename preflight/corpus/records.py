@@ -1,0 +1,148 @@
+"""The fields of a lhotse cut that decide its shape, and lhotse's rules for deriving the rest.
+
+Every reader turns its input into :class:`Cut` records. ``Raw`` fields are named only so that a key which lhotse
+would refuse stands out.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import UNSET, Raw, Struct
+
+CutType = Literal["MonoCut", "Cut", "MultiCut", "MixedCut", "PaddingCut"]
+PLAIN_TYPES = frozenset({"MonoCut", "Cut", "MultiCut"})
+
+_SKIPPED = Raw()
+NO_DURATION: Any = UNSET
+
+
+class Supervision(Struct, gc=False, forbid_unknown_fields=True):
+    start: float
+    duration: float
+    text: str | None = None
+    id: Raw = _SKIPPED
+    recording_id: Raw = _SKIPPED
+    channel: Raw = _SKIPPED
+    language: Raw = _SKIPPED
+    speaker: Raw = _SKIPPED
+    gender: Raw = _SKIPPED
+    custom: Raw = _SKIPPED
+    alignment: Raw = _SKIPPED
+
+
+class Recording(Struct, gc=False, frozen=True):
+    sampling_rate: int
+
+
+class Features(Struct, gc=False, frozen=True):
+    num_features: int
+    frame_shift: float
+    sampling_rate: int
+
+
+class StoredFrames(Features, gc=False, frozen=True):
+    """A PaddingCut's features: its frame count is stored, not derived."""
+
+    frames: int
+
+
+NO_RECORDING = Recording(0)
+NO_FEATURES = Features(0, 0.0, 0)
+
+
+class Track(Struct, gc=False):
+    cut: Cut
+    type: CutType
+    offset: float = 0.0
+    mute: bool = False
+
+
+class Cut(Struct, gc=False, forbid_unknown_fields=True):
+    id: str
+    start: Raw = _SKIPPED
+    duration: float = NO_DURATION
+    channel: Raw = _SKIPPED
+    supervisions: tuple[Supervision, ...] = ()
+    features: Features = NO_FEATURES
+    recording: Recording = NO_RECORDING
+    custom: Raw = _SKIPPED
+    type: CutType | None = None  # the cut inside a track may have none
+    tracks: tuple[Track, ...] = ()
+    transforms: Raw = _SKIPPED
+    snr_reference: Track | None = None
+    sampling_rate: int = 0
+    feat_value: Raw = _SKIPPED
+    num_frames: int | None = None
+    num_features: int | None = None
+    frame_shift: float | None = None
+    num_samples: Raw = _SKIPPED
+    video: Raw = _SKIPPED
+
+
+def utterance(cut_id: str, seconds: float, text: str | None, sampling_rate: int = 0) -> Cut:
+    """The record of a clip with at most one transcript, for inputs that are not cut manifests."""
+    return Cut(
+        id=cut_id,
+        duration=seconds,
+        supervisions=(Supervision(0.0, seconds, text),),
+        recording=Recording(sampling_rate),
+        type="MonoCut",
+    )
+
+
+def flatten(cut: Cut, kind: CutType | None) -> None:
+    """Give a cut of any type the duration, supervisions and features that lhotse derives for it."""
+    if kind == "MixedCut":
+        _flatten_mix(cut)
+    elif kind is None:
+        raise ValueError('it has no "type", expected MonoCut, MultiCut, MixedCut or PaddingCut')
+    elif cut.duration is NO_DURATION:
+        raise ValueError("duration is missing, expected seconds as a number")
+    elif kind == "PaddingCut":
+        cut.recording = Recording(cut.sampling_rate)
+        if cut.num_frames is not None:
+            cut.features = StoredFrames(
+                cut.num_features or 0, cut.frame_shift or 0.0, cut.sampling_rate, cut.num_frames
+            )
+
+
+def _flatten_mix(cut: Cut) -> None:
+    if not cut.tracks:
+        raise ValueError("a MixedCut needs at least one track")
+    audible = [track for track in cut.tracks if not track.mute]
+    if not audible:
+        audible = [*cut.tracks, cut.snr_reference] if cut.snr_reference else [*cut.tracks]
+    supervisions: list[Supervision] = []
+    ends = []
+    lead = None
+    for track in audible:
+        inner = track.cut
+        flatten(inner, track.type)
+        ends.append(track.offset + inner.duration)
+        if track.offset:
+            for supervision in inner.supervisions:
+                supervision.start += track.offset
+        supervisions += inner.supervisions
+        if lead is None and track.type != "PaddingCut":
+            lead = inner
+    lead = lead or audible[0].cut
+    cut.duration = round(max(ends), 8)
+    cut.supervisions = tuple(supervisions)
+    cut.recording = lead.recording
+    cut.features = features = lead.features
+    if type(features) is StoredFrames:
+        cut.features = Features(features.num_features, features.frame_shift, features.sampling_rate)
+
+
+def count_frames(seconds: np.ndarray, features: Features) -> np.ndarray:
+    """lhotse's ``compute_num_frames``; -1 without features or without a usable duration."""
+    if isinstance(features, StoredFrames):
+        return np.full(len(seconds), features.frames)
+    hop = np.rint(features.frame_shift * features.sampling_rate)
+    if not hop >= 1:
+        return np.full(len(seconds), -1)
+    with np.errstate(invalid="ignore", over="ignore"):
+        frames = (np.rint(seconds * features.sampling_rate) + hop // 2) // hop
+        return np.where((frames >= 0) & (frames < 2**53), frames, -1).astype(np.int64)

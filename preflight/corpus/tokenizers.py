@@ -1,0 +1,159 @@
+"""What counts as a token: characters, SentencePiece pieces, or whatever a function returns."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from array import array
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from preflight.errors import InputError
+
+# Tokenized to tell one function from another, since code has no stable fingerprint.
+_SAMPLE = "The quick brown fox, aged 42, JUMPS OVER THE LAZY DOG. él está aquí 你好 தமிழ் привет"
+
+
+class TokenUnit(Struct, frozen=True):
+    """Which tokenizer counted. Token counts in different units must never be compared."""
+
+    fingerprint: str
+    name: str
+    path: str | None = None  # where the tokenizer can be loaded from again
+
+    def require(self, other: TokenUnit, mine: str, theirs: str) -> None:
+        if self.fingerprint != other.fingerprint:
+            raise InputError(
+                f"{mine} counts tokens as {self.name} ({self.fingerprint}), but {theirs} as {other.name} "
+                f"({other.fingerprint}). Use the same tokenizer for both (--tokenizer, or tokenizer= in Python)."
+            )
+
+
+CHARACTERS = TokenUnit("characters", "characters")
+
+
+class Tokenizer:
+    """Counts characters. Subclasses count other tokens by overriding :meth:`encode`."""
+
+    unit = CHARACTERS
+    unknown_id: int | None = None
+    vocabulary_size: int | None = None
+
+    def encode(self, text: str) -> Sequence[Hashable]:
+        return text
+
+    def encode_all(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The token ids of all texts end to end, and how many belong to each."""
+        if type(self) is Tokenizer:
+            return code_points(texts), np.fromiter(map(len, texts), np.int64, len(texts))
+        rows = [self.encode(text) for text in texts]
+        ids = np.fromiter((hash(token) for row in rows for token in row), np.int64)  # an id hashes to itself
+        return ids, np.fromiter(map(len, rows), np.int64, len(rows))
+
+
+def code_points(texts: list[str]) -> np.ndarray:
+    joined = "".join(texts)
+    if joined.isascii():
+        return np.frombuffer(joined.encode("ascii"), np.uint8)
+    return np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), np.uint32)
+
+
+class _PieceCache(dict[str, bytes]):
+    """Packed ids by word. Words repeat, and looking one up is many times cheaper than segmenting it."""
+
+    def __init__(self, processor: Any) -> None:
+        self.processor = processor
+
+    def __missing__(self, word: str) -> bytes:
+        packed = array("I", self.processor.encode(word.encode("utf-8", "replace"))).tobytes()
+        if len(word) <= 32 and len(self) < 200_000:
+            self[word] = packed
+        return packed
+
+
+class SentencePiece(Tokenizer):
+    def __init__(self, model: bytes, path: str | None = None) -> None:
+        import sentencepiece
+
+        self._model = model
+        self.processor = processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self.vocabulary_size = size = processor.get_piece_size()
+        self.unknown_id = processor.unk_id()
+        self.unit = TokenUnit(_fingerprint("sentencepiece", model), f"SentencePiece pieces of {size}", path)
+        self._cache = _PieceCache(processor)
+        spaced = f" {_SAMPLE}  a "
+        self._by_word = not any("▁" in piece[1:] for piece in processor.id_to_piece(list(range(size)))) and (
+            processor.encode(spaced) == [piece for word in spaced.split(" ") for piece in processor.encode(word)]
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SentencePiece, (self._model, self.unit.path)
+
+    def _packed(self, text: str) -> bytes:
+        return b"".join(map(self._cache.__getitem__, text.split(" "))) if self._by_word else self._cache[text]
+
+    def encode(self, text: str) -> Sequence[int]:
+        return array("I", self._packed(text))
+
+    def encode_all(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        rows = list(map(self._packed, texts))
+        return np.frombuffer(b"".join(rows), np.uint32), np.fromiter(map(len, rows), np.int64, len(rows)) // 4
+
+
+class FunctionTokenizer(Tokenizer):
+    def __init__(self, function: Callable[[str], Sequence[Hashable]]) -> None:
+        self._function = function
+        tokens = []
+        for text in (_SAMPLE, *_SAMPLE.split()):
+            try:
+                tokens.append([str(token) for token in function(text)])
+            except (KeyError, ValueError):  # a closed vocabulary; what it rejects identifies it too
+                tokens.append([])
+        name = getattr(function, "__qualname__", type(function).__name__)
+        self.unit = TokenUnit(_fingerprint("function", repr(tokens).encode()), f"tokens of {name}")
+
+    def encode(self, text: str) -> Sequence[Hashable]:
+        return self._function(text)
+
+
+def as_tokenizer(source: Any) -> Tokenizer:
+    """``None`` for characters, a SentencePiece file or processor, or a function from text to a list of tokens."""
+    if source is None:
+        return Tokenizer()
+    if isinstance(source, Tokenizer):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return _load(Path(source))
+    if hasattr(source, "serialized_model_proto"):
+        return SentencePiece(source.serialized_model_proto())
+    function = getattr(source, "encode", source)
+    if callable(function):
+        return FunctionTokenizer(function)
+    raise InputError(f"tokenizer is a {type(source).__name__}, expected a SentencePiece model or a function of text.")
+
+
+def tokenizer_for(unit: TokenUnit, given: Any, owner: str) -> Tokenizer:
+    """The tokenizer that ``owner`` was made with: the one given, or else the one at the recorded path."""
+    tokenizer = as_tokenizer(unit.path if given is None and unit.path and os.path.exists(unit.path) else given)
+    unit.require(tokenizer.unit, owner, "this run")
+    return tokenizer
+
+
+def _load(path: Path) -> Tokenizer:
+    try:
+        model = path.read_bytes()
+        if model:
+            return SentencePiece(model, str(path.resolve()))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give the path of a SentencePiece model.") from None
+    except RuntimeError:
+        pass
+    raise InputError(f"{path}: not a SentencePiece model. Give the recipe's bpe.model, not its tokens.txt.")
+
+
+def _fingerprint(kind: str, content: bytes) -> str:
+    return f"{kind}:{hashlib.sha256(content).hexdigest()[:12]}"

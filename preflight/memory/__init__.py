@@ -1,0 +1,1 @@
+"""The memory model as plain values. Imports neither torch nor lhotse."""

@@ -1,0 +1,39 @@
+"""The padded shape of a batch, and the terms that memory grows with."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from preflight.units import format_seconds
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+PositiveCount = Annotated[int, Meta(ge=1, le=2**62)]
+Amount = Annotated[float, Meta(ge=0, le=1e30)]
+PositiveAmount = Annotated[float, Meta(gt=0, le=1e30)]
+
+# B cuts, T seconds of the longest, U tokens of the longest.
+TERMS = ("1", "B", "BT", "BT²", "T²", "BU", "BU²", "BTU")
+GROWS_WITH_CUTS = np.array(["B" in term for term in TERMS])
+
+
+class Shape(Struct, frozen=True, order=True):
+    """A batch of ``cuts`` cuts, each padded to ``seconds`` of audio and ``tokens`` tokens."""
+
+    cuts: PositiveCount
+    seconds: PositiveAmount
+    tokens: Count = 0
+
+    def __str__(self) -> str:
+        text = f" × {self.tokens:,} tokens" if self.tokens else ""
+        return f"{self.cuts:,} × {format_seconds(self.seconds)}{text}"
+
+    @property
+    def terms(self) -> np.ndarray:
+        return terms(self.cuts, self.seconds, self.tokens)
+
+
+def terms(cuts: Any, seconds: Any, tokens: Any) -> np.ndarray:
+    """The value of each of TERMS, along a new last axis."""
+    b, t, u = np.broadcast_arrays(*(np.asarray(value, np.float64) for value in (cuts, seconds, tokens)))
+    return np.stack([np.ones_like(b), b, b * t, b * t * t, t * t, b * u, b * u * u, b * t * u], axis=-1)

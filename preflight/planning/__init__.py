@@ -1,0 +1,1 @@
+"""Sampler envelopes, buckets, length limits and checks. Imports neither torch nor lhotse."""
