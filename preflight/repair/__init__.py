@@ -1,0 +1,1 @@
+"""Splitting, merging and setting aside the cuts that do not fit."""
