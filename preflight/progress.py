@@ -1,5 +1,6 @@
 """Progress bars, on stderr and only for work that takes a while."""
 
+import sys
 from typing import Any
 
 
@@ -13,7 +14,7 @@ def progress_bar(description: str, *, total: float | None = None, unit: str = "i
         unit=unit,
         unit_scale=unit == "B",
         delay=1.5,
-        mininterval=0.5,
+        mininterval=0.2 if sys.stderr.isatty() else 3,
         leave=False,
         disable=not show,
     )

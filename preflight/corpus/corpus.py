@@ -13,7 +13,7 @@ from msgspec import Struct
 from preflight.corpus.columns import COLUMN_TYPES, pack_ids
 from preflight.corpus.ids import IdStore
 from preflight.corpus.records import Features, count_frames
-from preflight.corpus.tokenizers import TokenUnit
+from preflight.token_unit import TokenUnit
 
 if TYPE_CHECKING:
     from preflight.corpus.findings import Finding

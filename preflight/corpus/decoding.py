@@ -116,7 +116,7 @@ def yaml_items(text: str) -> Iterator[tuple[int, Any]]:
     loader_type: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     line = 1
     try:
-        _check_yaml_size(yaml.parse(text, loader_type))
+        check_yaml_size(yaml.parse(text, loader_type))
         loader = loader_type(text)
         root = loader.get_single_node()
         if root is not None and not isinstance(root, yaml.SequenceNode):
@@ -130,7 +130,7 @@ def yaml_items(text: str) -> Iterator[tuple[int, Any]]:
         raise BadLine(mark.line + 1 if mark else line, f"not valid YAML ({cause}). {_WRITE_AGAIN}") from None
 
 
-def _check_yaml_size(events: Iterable[Any]) -> None:
+def check_yaml_size(events: Iterable[Any]) -> None:
     """Deep nesting overflows libyaml's stack, and aliases of aliases grow exponentially."""
     import yaml
 

@@ -26,8 +26,11 @@ class Example(Struct, frozen=True):
     words: int
 
     def __str__(self) -> str:
+        return self.describe(self.id)
+
+    def describe(self, name: str) -> str:
         length = "no finite duration" if self.seconds is None else format_seconds(self.seconds)
-        return f"{self.id} ({length}, {plural(self.words, 'word')})" if self.words else f"{self.id} ({length})"
+        return f"{name} ({length}, {plural(self.words, 'word')})" if self.words else f"{name} ({length})"
 
 
 class Finding(Struct, frozen=True):
@@ -114,30 +117,26 @@ def plausible_rates(median_tokens_per_second: float) -> tuple[float, float]:
     )
 
 
-def _speaking_rates(corpus: Corpus) -> list[Finding]:
+def mismatched_text(corpus: Corpus) -> tuple[np.ndarray, np.ndarray, float]:
+    """Which cuts have too little text for their audio, which too much, and the median tokens a second."""
     spoken = corpus.valid & (corpus.words > 0)
-    if not spoken.any():
-        return []
     rates = corpus.tokens_per_second
-    median = float(np.median(rates[spoken], overwrite_input=True))
+    median = float(np.median(rates[spoken], overwrite_input=True)) if spoken.any() else 0.0
     slowest, fastest = plausible_rates(median)
-    typical = f"tokens/s; the median is {median:.3g}"
-    return finding(
-        corpus,
-        "text_too_short",
-        spoken & (rates < slowest) & (corpus.seconds >= SLOW_MIN_SECONDS),
-        f"text too short for its audio (under {slowest:.2g} {typical})",
-        "The transcript is probably incomplete.",
-        rates,
-        sign=-1,
-    ) + finding(
-        corpus,
-        "text_too_long",
-        spoken & (rates > fastest) & (corpus.tokens >= FAST_MIN_TOKENS),
-        f"text too long for its audio (over {fastest:.3g} {typical})",
-        "The segment's times are probably wrong.",
-        rates,
-    )
+    slow = spoken & (rates < slowest) & (corpus.seconds >= SLOW_MIN_SECONDS)
+    return slow, spoken & (rates > fastest) & (corpus.tokens >= FAST_MIN_TOKENS), median
+
+
+def _speaking_rates(corpus: Corpus) -> list[Finding]:
+    slow, fast, median = mismatched_text(corpus)
+    slowest, fastest = plausible_rates(median)
+    rates = corpus.tokens_per_second
+    too_short = f"text too short for the audio (under {slowest:.2g} tokens/s, median {median:.3g})"
+    too_long = f"text too long for the audio (over {fastest:.3g} tokens/s, median {median:.3g})"
+    return [
+        *finding(corpus, "text_too_short", slow, too_short, "The transcript is probably incomplete.", rates, sign=-1),
+        *finding(corpus, "text_too_long", fast, too_long, "The segment's times are probably wrong.", rates),
+    ]
 
 
 def _flagged(corpus: Corpus) -> Iterator[Finding]:

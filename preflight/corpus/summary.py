@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from preflight.corpus.corpus import Corpus, Source, largest_rows, slices
 from preflight.corpus.findings import Example, examples_of
-from preflight.corpus.tokenizers import TokenUnit
+from preflight.token_unit import TokenUnit
 
 PERCENTILES = (1, 25, 50, 75, 99, 99.9)
 EXTREME_CUTS = 10

@@ -10,30 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
 
 from preflight.errors import InputError
+from preflight.token_unit import CHARACTERS, TokenUnit
 
 # Tokenized to tell one function from another, since code has no stable fingerprint.
 _SAMPLE = "The quick brown fox, aged 42, JUMPS OVER THE LAZY DOG. él está aquí 你好 தமிழ் привет"
-
-
-class TokenUnit(Struct, frozen=True):
-    """Which tokenizer counted. Token counts in different units must never be compared."""
-
-    fingerprint: str
-    name: str
-    path: str | None = None  # where the tokenizer can be loaded from again
-
-    def require(self, other: TokenUnit, mine: str, theirs: str) -> None:
-        if self.fingerprint != other.fingerprint:
-            raise InputError(
-                f"{mine} counts tokens as {self.name} ({self.fingerprint}), but {theirs} as {other.name} "
-                f"({other.fingerprint}). Use the same tokenizer for both (--tokenizer, or tokenizer= in Python)."
-            )
-
-
-CHARACTERS = TokenUnit("characters", "characters")
 
 
 class Tokenizer:

@@ -1,11 +1,12 @@
 """The rule that says which cuts a plan trains on."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from preflight.memory.limits import FrameRule
-from preflight.memory.shape import Amount, Count, PositiveAmount
+from preflight.memory.shape import Amount, Count, PositiveAmount, Shape
 
 
 class Ceiling(Struct, frozen=True):
@@ -22,6 +23,9 @@ class KeepRule(Struct, frozen=True, kw_only=True):
     min_cut_seconds: Amount
     ceilings: Annotated[tuple[Ceiling, ...], Meta(min_length=1)]  # seconds rise, tokens fall
     frames: FrameRule | None = None
+    # Whether the corpus has cuts that only these parts of the rule remove; if not, a filter on duration is enough.
+    drops_by_tokens: bool = False
+    drops_by_frames: bool = False
 
     @property
     def max_cut_seconds(self) -> float:
@@ -38,3 +42,13 @@ class KeepRule(Struct, frozen=True, kw_only=True):
             under = under | ((seconds <= ceiling.max_seconds) & (tokens <= ceiling.max_tokens))
         kept = under & (seconds >= self.min_cut_seconds)
         return kept & self.frames.allows(seconds, tokens, repeats) if self.frames else kept
+
+    def bound(self, corners: Iterable[Shape]) -> tuple[Shape, ...]:
+        """A batch of one holds a real cut, not one cut's length with another's text."""
+        shapes: list[Shape] = []
+        for shape in corners:
+            alone = (
+                Shape(1, min(shape.seconds, c.max_seconds), min(shape.tokens, c.max_tokens)) for c in self.ceilings
+            )
+            shapes += alone if shape.cuts == 1 else [shape]
+        return tuple(dict.fromkeys(shapes))

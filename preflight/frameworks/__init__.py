@@ -1,0 +1,1 @@
+"""What depends on one framework or another. Each module imports only its own."""

@@ -1,0 +1,62 @@
+"""From the size of the card to the bytes that a step may use."""
+
+from msgspec import Struct
+
+from preflight.errors import InputError
+from preflight.memory.profile import Allocator, Device, Holder, Model
+from preflight.memory.shape import Count, PositiveCount
+from preflight.units import GiB, parse_bytes
+
+# Of the memory left to the allocator. docs/bound.md has the runs behind these.
+FRAGMENTATION: dict[Allocator, float] = {"default": 0.10, "expandable_segments": 0.10}
+NCCL_BYTES = 1 * GiB  # allowed for when calibration ran outside a process group
+
+
+class Deduction(Struct, frozen=True):
+    name: str
+    bytes: Count
+
+
+class Budget(Struct, frozen=True, kw_only=True):
+    card_bytes: PositiveCount
+    deductions: tuple[Deduction, ...]
+    usable_bytes: int  # for all the tensors of a step, weights and optimizer state included
+    world_size: PositiveCount
+    allocator: Allocator
+    holders: tuple[Holder, ...] = ()
+
+
+def budget_for(
+    device: Device,
+    model: Model,
+    memory: str | int | None = None,
+    world_size: int | None = None,
+    allocator: Allocator | None = None,
+) -> Budget:
+    card = parse_bytes(memory) if memory is not None else device.memory_bytes or device.total_bytes
+    world_size = device.world_size if world_size is None else world_size
+    if world_size < 1:
+        raise InputError(f"world_size is {world_size}, expected the number of GPUs that train together.")
+    allocator = allocator or device.allocator
+    taken: dict[str, int] = {}
+    if device.kind == "cuda":
+        if card <= device.total_bytes:  # a larger size means another card, which those processes are not on
+            taken["other processes"] = card - (device.total_bytes - device.others_bytes)
+        taken["CUDA context" + " and NCCL" * (device.world_size > 1)] = device.context_bytes
+        if world_size > 1 and device.world_size == 1:
+            taken["NCCL"] = NCCL_BYTES
+        left = card - sum(max(size, 0) for size in taken.values())
+        taken["fragmentation"] = int(left * FRAGMENTATION[allocator])
+    if world_size > 1 and not model.buckets_measured:
+        taken["DDP buckets"] = model.gradient_bytes
+    if model.accumulation_steps > 1:
+        taken["accumulated gradients"] = model.gradient_bytes
+    deductions = tuple(Deduction(name, size) for name, size in taken.items() if size > 0)
+    return Budget(
+        card_bytes=card,
+        deductions=deductions,
+        usable_bytes=card - sum(deduction.bytes for deduction in deductions),
+        world_size=world_size,
+        allocator=allocator,
+        holders=device.holders if taken.get("other processes", 0) > 0 else (),
+    )

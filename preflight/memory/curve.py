@@ -1,0 +1,108 @@
+"""Peak bytes of one step as a function of the padded shape."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta, Struct, structs
+
+from preflight.memory.shape import GROWS_WITH_CUTS, TERMS, Amount, Count, PositiveAmount, PositiveCount, Shape, terms
+
+MAX_CUTS = 1 << 20  # in a batch, for a step whose memory does not grow with them
+
+Coefficients = Annotated[tuple[Amount, ...], Meta(min_length=len(TERMS), max_length=len(TERMS))]
+
+
+class Measurement(Struct, frozen=True):
+    shape: Shape
+    peak_bytes: Count
+    step_seconds: Amount = 0.0
+
+
+class ProbedRange(Struct, frozen=True):
+    max_cuts: PositiveCount
+    min_seconds: PositiveAmount
+    max_seconds: PositiveAmount
+    min_tokens: Count
+    max_tokens: Count
+
+
+class Curve(Struct, frozen=True, kw_only=True):
+    """``resident_bytes`` plus the largest of several non-negative sums of TERMS, with an upper bound beside it.
+
+    The methods take numbers or arrays. Outside the probed range the fit is not trusted: a smaller shape costs what
+    the smallest probe did, and a larger one grows as fast as any term could.
+    """
+
+    resident_bytes: Count  # alive between steps: weights and optimizer state
+    pieces: Annotated[tuple[Coefficients, ...], Meta(min_length=1)]
+    upper_pieces: Annotated[tuple[Coefficients, ...], Meta(min_length=1)]
+    noise: Amount  # standard deviation between runs of one shape, as a share of what the step adds
+    probed: ProbedRange
+    timing: Coefficients  # seconds a step
+    measurements: Annotated[tuple[Measurement, ...], Meta(min_length=1)]
+    term_caps: Coefficients | None = None  # where steps fail for a reason other than memory
+
+    def mean_bytes(self, cuts: Any, seconds: Any, tokens: Any) -> Any:
+        return self.resident_bytes + self._step_bytes(self.pieces, cuts, seconds, tokens)
+
+    def upper_bytes(self, cuts: Any, seconds: Any, tokens: Any) -> Any:
+        return self.resident_bytes + self._step_bytes(self.upper_pieces, cuts, seconds, tokens)
+
+    def step_seconds(self, cuts: Any, seconds: Any, tokens: Any) -> Any:
+        return terms(cuts, seconds, tokens) @ np.array(self.timing)
+
+    def capacity(self, seconds: Any, tokens: Any, budget_bytes: float) -> Any:
+        """The most cuts of this size whose upper bound is within the budget; 0 if not even one is."""
+        fixed, per_cut, growth = self._linear_in_cuts(self.upper_pieces, seconds, tokens)
+        room = (budget_bytes - self.resident_bytes) / growth
+        room = room * (1 - 1e-12)  # so that rounding never puts the answer a byte over
+        known = self.probed.max_cuts
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            spare = room[..., None] - fixed
+            cuts = np.where(spare < 0, 0, np.where(per_cut > 0, spare / per_cut, np.inf)).min(axis=-1)
+            past = np.minimum(cuts, known * room / (fixed + known * per_cut).max(axis=-1))
+            cuts = np.where(cuts > known, np.fmax(past, known), cuts)
+        if self.term_caps is not None:
+            cuts = np.minimum(cuts, cuts_under_caps(np.array(self.term_caps), seconds, tokens))
+        return np.clip(cuts, 0, MAX_CUTS).astype(np.int64)
+
+    def covers(self, shape: Shape) -> bool:
+        """Whether a shape is within a tenth of what was run: in each size, and in bytes."""
+        run = np.max([(*structs.astuple(m.shape), m.peak_bytes - self.resident_bytes) for m in self.measurements], 0)
+        sizes = structs.astuple(shape)
+        return bool((np.array([*sizes, self._step_bytes(self.pieces, *sizes)]) <= 1.1 * run).all())
+
+    def term_bytes(self, shape: Shape) -> dict[str, float]:
+        """What each term adds to the mean, in the piece that is largest at this shape."""
+        parts = np.array(self.pieces) * shape.terms
+        return dict(zip(TERMS, parts[parts.sum(axis=1).argmax()].tolist()))
+
+    def _step_bytes(self, pieces: Sequence[Coefficients], cuts: Any, seconds: Any, tokens: Any) -> Any:
+        fixed, per_cut, growth = self._linear_in_cuts(pieces, seconds, tokens)
+        known = np.minimum(cuts, self.probed.max_cuts)
+        return (fixed + known[..., None] * per_cut).max(axis=-1) * growth * (cuts / known)
+
+    def _linear_in_cuts(
+        self, pieces: Sequence[Coefficients], seconds: Any, tokens: Any
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        probed = self.probed
+        # Text where no probe had any is scaled as if the probes had one token.
+        beyond = np.maximum(np.divide(seconds, probed.max_seconds), np.divide(tokens, max(probed.max_tokens, 1)))
+        one = terms(
+            1,
+            np.clip(seconds, probed.min_seconds, probed.max_seconds),
+            np.clip(tokens, probed.min_tokens, probed.max_tokens),
+        )
+        fixed, per_cut = one @ (pieces * ~GROWS_WITH_CUTS).T, one @ (pieces * GROWS_WITH_CUTS).T
+        return fixed, per_cut, np.asarray(np.maximum(beyond, 1) ** 2)
+
+
+def cuts_under_caps(caps: np.ndarray, seconds: Any, tokens: Any) -> Any:
+    """The most cuts for which no term passes its cap."""
+    one = terms(1, seconds, tokens)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratio = np.where(one > 0, caps / one, np.inf) * (1 + 1e-12)
+    return np.where(GROWS_WITH_CUTS | (ratio < 1), ratio, np.inf).min(axis=-1)

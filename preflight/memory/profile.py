@@ -1,0 +1,101 @@
+"""A model's memory on one device: what calibration measured, and on what."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from preflight import files
+from preflight.errors import ProfileMismatch
+from preflight.memory.curve import Curve
+from preflight.memory.limits import Limits
+from preflight.memory.shape import Count, PositiveCount
+from preflight.token_unit import TokenUnit
+
+Allocator = Literal["default", "expandable_segments"]
+
+
+class Holder(Struct, frozen=True):
+    """Another process with memory on the card."""
+
+    pid: int
+    name: str
+    bytes: Count
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    kind: Literal["cuda", "cpu"]
+    name: str
+    index: Count = 0
+    total_bytes: PositiveCount
+    memory_bytes: PositiveCount | None = None  # the size that the user gave
+    others_bytes: Count = 0
+    holders: tuple[Holder, ...] = ()
+    context_bytes: Count = 0  # this process's memory outside the allocator
+    allocator: Allocator = "default"
+    torch_version: str = ""
+    world_size: PositiveCount = 1  # of the process group that it was measured in
+
+
+class Model(Struct, frozen=True, kw_only=True):
+    name: str
+    fingerprint: str = ""  # of its parameters' shapes, its optimizers and the workload's settings
+    parameters: Count = 0
+    weight_bytes: Count = 0
+    gradient_bytes: Count = 0
+    optimizer_bytes: Count = 0
+    accumulation_steps: PositiveCount = 1
+    buckets_measured: bool = False  # DDP's gradient buckets are part of the measurements
+    is_stand_in: bool = False  # the user named no model
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    """What :func:`preflight.calibrate` returns."""
+
+    train: Curve
+    validation: Curve | None = None
+    limits: Limits = Limits()
+    token_unit: TokenUnit
+    model: Model
+    device: Device
+    steps: Count = 0  # run to measure it
+    ooms: Count = 0  # provoked on the way
+    notes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Profile({self.model.name} on {self.device.name}, {self.steps} steps)"
+
+    def for_validation(self) -> Profile:
+        """The profile of a validation step; a training step stands in for it where none was measured.
+
+        Too few frames for a transcript spoil a loss but crash nothing, so they never shrink a dev set.
+        """
+        limits = structs.replace(self.limits, frames=None)
+        return structs.replace(self, train=self.validation or self.train, validation=None, limits=limits)
+
+    def require_model(self, fingerprint: str, name: str) -> None:
+        if fingerprint != self.model.fingerprint:
+            other = f"not {name}" if name != self.model.name else "whose parameters, optimizer or settings have changed"
+            raise ProfileMismatch(f"The profile was measured on {self.model.name}, {other}. Calibrate again.")
+
+    def require_device(self, kind: str, torch_version: str) -> None:
+        """Another card of the same kind is accepted, since a plan can be made for any size."""
+        device = self.device
+        if kind != device.kind:
+            raise ProfileMismatch(
+                f"The profile was measured on {device.kind.upper()} and says nothing about {kind.upper()}, where "
+                "attention and convolution allocate differently. Calibrate again on this device."
+            )
+        if device.torch_version and torch_version.split(".")[:2] != device.torch_version.split(".")[:2]:
+            raise ProfileMismatch(
+                f"The profile was measured with torch {device.torch_version}, and this is {torch_version}, whose "
+                "kernels may allocate differently. Calibrate again."
+            )
+
+    def to_file(self, path: files.PathLike) -> None:
+        files.save(path, "profile", self)
+
+    @staticmethod
+    def from_file(path: files.PathLike) -> Profile:
+        return files.load(path, "profile", Profile)

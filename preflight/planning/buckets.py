@@ -1,0 +1,95 @@
+"""Level 3: buckets of duration and tokens, each with its own batch size, chosen to minimise steps."""
+
+from itertools import pairwise
+
+import numpy as np
+from msgspec import Struct
+
+from preflight.memory.shape import Count, PositiveAmount, PositiveCount, Shape
+from preflight.planning.capacity import Capacity
+from preflight.planning.forecast import Forecast, forecast
+from preflight.planning.lengths import Lengths
+
+# A bucket must save this share of the steps: each one adds to the sampler's buffer and makes batches less random.
+BUCKET_COST = 0.0002
+
+
+class Bucket(Struct, frozen=True):
+    """A cut goes to the first bucket whose two limits it is within."""
+
+    max_seconds: PositiveAmount
+    max_tokens: Count
+    batch_size: PositiveCount
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.batch_size, self.max_seconds, self.max_tokens)
+
+
+class BucketSearch:
+    """Dynamic programming over duration edges and, inside each range of durations, over token edges.
+
+    A bucket costs its batches, the part-filled last one included, so a small corpus gets few buckets.
+    """
+
+    def __init__(self, lengths: Lengths, capacity: Capacity) -> None:
+        self._lengths, self._capacity = lengths, capacity
+        self._cells = np.append(lengths.first_cells(lengths.grid_seconds), len(lengths.edges))
+        counts = np.add.reduceat(lengths.cuts, self._cells[:-1])
+        self._below = np.pad(counts.cumsum(axis=0).cumsum(axis=1), ((1, 0), (1, 0)))
+        self._sizes = capacity(lengths.grid_seconds[:, None], lengths.grid_tokens)
+        self._bucket_cost = BUCKET_COST * (counts / np.maximum(self._sizes, 1)).sum() + 1e-3
+
+        rows = len(counts)
+        starts, stops = np.triu_indices(rows + 1, 1)
+        cost = np.full((rows + 1, rows + 1), np.inf)
+        cost[starts, stops] = self._split_tokens(starts, stops)[-1]
+        total, self._previous = np.zeros(rows + 1), np.zeros(rows + 1, int)
+        for stop in range(1, rows + 1):
+            options = total[:stop] + cost[:stop, stop]
+            self._previous[stop], total[stop] = options.argmin(), options.min()
+
+    def _split_tokens(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """For each range of durations, the least cost of its first token classes: none, one, two, ..."""
+        below = (self._below[stops] - self._below[starts]).T.copy()
+        sizes = self._sizes[stops - 1].T.copy()
+        best = np.zeros_like(below)
+        for top in range(1, len(below)):
+            best[top] = (best[:top] + self._cost(below[top] - below[:top], sizes[top - 1])).min(axis=0)
+        return best
+
+    def _cost(self, cuts: np.ndarray, size: np.ndarray) -> np.ndarray:
+        # A size of 0 makes any cut cost more than all other choices together.
+        return np.ceil(cuts / np.maximum(size, 1e-12) - 1e-6) * (cuts > 1e-6) + self._bucket_cost * (cuts > 1e-6)
+
+    def best(self, max_cut_seconds: float = np.inf) -> tuple[tuple[Bucket, ...], Forecast]:
+        lengths = self._lengths
+        edges = [int(np.searchsorted(lengths.grid_seconds, max_cut_seconds, "right"))]
+        while edges[0]:
+            edges.insert(0, self._previous[edges[0]])
+        most = np.inf if lengths.may_repeat else len(lengths.ordered)
+        buckets, totals = [], []
+        for start, stop in pairwise(edges):
+            cells = slice(self._cells[start], self._cells[stop])
+            run = lengths.stops[cells.start - 1] if start else 0, lengths.stops[cells.stop - 1]
+            for low, high in pairwise(self._token_edges(start, stop)):
+                cuts = lengths.cuts[cells, low:high].sum()
+                if cuts:
+                    seconds, tokens = float(lengths.grid_seconds[stop - 1]), int(lengths.tokens[cells, low:high].max())
+                    buckets.append(Bucket(seconds, tokens, int(min(self._capacity(seconds, tokens), most))))
+                    totals.append((*run, cuts, lengths.audio[cells, low:high].sum(), tokens))
+        first, last, cuts, audio, tokens_of = np.array(totals).T
+        batches = np.maximum(np.ceil(cuts / [bucket.batch_size for bucket in buckets] - 1e-9), 1)
+        padded = lengths.expected_longest(first, last, cuts / batches)
+        shapes = [bucket.shape for bucket in buckets]
+        return tuple(buckets), forecast(self._capacity, shapes, batches, cuts, audio, padded, tokens_of)
+
+    def _token_edges(self, start: int, stop: int) -> list[int]:
+        best = self._split_tokens(np.array([start]), np.array([stop]))[:, 0]
+        below = self._below[stop] - self._below[start]
+        edges = [len(best) - 1]
+        while top := edges[0]:
+            edges.insert(
+                0, int((best[:top] + self._cost(below[top] - below[:top], self._sizes[stop - 1, top - 1])).argmin())
+            )
+        return edges

@@ -1,0 +1,129 @@
+"""The plan: which cuts to keep, and three safe ways to batch them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from msgspec import Meta, Struct
+
+from preflight import files
+from preflight.corpus.findings import Finding
+from preflight.memory.budget import Budget
+from preflight.memory.profile import Profile
+from preflight.memory.shape import Amount, Count, PositiveAmount, Shape
+from preflight.planning.buckets import Bucket
+from preflight.planning.forecast import Forecast
+from preflight.planning.keep import KeepRule
+from preflight.planning.stock import StockLevel
+from preflight.token_unit import TokenUnit
+
+if TYPE_CHECKING:
+    from preflight.frameworks.sampler import PlanSampler
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """The limits that the user asked for, beyond those of the model and the card."""
+
+    min_cut_seconds: Amount | None = None
+    max_cut_seconds: PositiveAmount | None = None
+    max_batch_seconds: PositiveAmount | None = None
+
+
+class Price(Struct, frozen=True):
+    """What a tighter ``max_cut_seconds`` would lose, and the audio a step that levels 1 and 3 would then give."""
+
+    max_cut_seconds: float
+    lost_cuts: int
+    lost_seconds: float
+    flags_audio_per_step_seconds: float | None
+    sampler_audio_per_step_seconds: float
+
+
+class Plan(Struct, frozen=True, kw_only=True, dict=True):
+    """What :func:`preflight.plan` returns."""
+
+    profile: Profile
+    budget: Budget
+    request: Request
+    keep: KeepRule
+    kept_cuts: Count
+    kept_seconds: Amount
+    dropped: tuple[Finding, ...]
+    repairable_seconds: Amount  # of the dropped audio, what preflight fix could keep
+    flags: StockLevel | None  # level 1; None when no value of the flags is safe
+    arguments: StockLevel  # level 2
+    buckets: Annotated[tuple[Bucket, ...], Meta(min_length=1)]  # level 3
+    forecast: Forecast  # of level 3
+    prices: tuple[Price, ...]
+    validation: Plan | None = None  # its level 1 is the recipe's validation sampler under this plan's flags
+    confirmed: bool = False
+    notes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        state = "confirmed" if self.confirmed else "not confirmed"
+        return (
+            f"Plan({self.kept_cuts:,} cuts of {self.min_cut_seconds:g} to {self.max_cut_seconds:g} s, "
+            f"{len(self.buckets)} buckets, {self.forecast.audio_per_step_seconds:,.0f} s of audio a step, {state})"
+        )
+
+    @property
+    def min_cut_seconds(self) -> float:
+        return self.keep.min_cut_seconds
+
+    @property
+    def max_cut_seconds(self) -> float:
+        return self.keep.max_cut_seconds
+
+    @property
+    def max_duration(self) -> int | float | None:
+        return self.flags.settings.max_duration if self.flags else None
+
+    @property
+    def num_buckets(self) -> int | None:
+        return self.flags.settings.num_buckets if self.flags else None
+
+    @property
+    def drop_last(self) -> bool | None:
+        return self.flags.settings.drop_last if self.flags else None
+
+    @property
+    def token_unit(self) -> TokenUnit:
+        return self.profile.token_unit
+
+    @property
+    def corners(self) -> tuple[Shape, ...]:
+        """The worst shapes of all three levels. Every batch is within one of them."""
+        stock = [shape for level in (self.flags, self.arguments) if level for shape in level.corners]
+        return tuple(dict.fromkeys([*(bucket.shape for bucket in self.buckets), *stock]))
+
+    @property
+    def extrapolates(self) -> bool:
+        """Whether a batch can be larger than any that was run."""
+        return not self.confirmed and not all(map(self.profile.train.covers, self.corners))
+
+    def sampler(
+        self,
+        cuts: Any,
+        shuffle: bool = True,
+        seed: Any = 0,
+        world_size: int | None = None,
+        rank: int | None = None,
+        tokenizer: Any = None,
+        max_batch_seconds: float | None = None,
+    ) -> PlanSampler:
+        """Level 3, as a lhotse sampler. Pass the cuts unfiltered: it skips those that the plan drops.
+
+        :param world_size: and ``rank``; by default those of the process group, as in lhotse.
+        :param tokenizer: the one that the corpus was scanned with, unless that was a file which is still there.
+        :param max_batch_seconds: a cap on padded audio a batch, to keep a learning-rate schedule.
+        """
+        from preflight.frameworks.sampler import PlanSampler
+
+        return PlanSampler(self, cuts, shuffle, seed, world_size, rank, tokenizer, max_batch_seconds)
+
+    def to_file(self, path: files.PathLike) -> None:
+        files.save(path, "plan", self)
+
+    @staticmethod
+    def from_file(path: files.PathLike) -> Plan:
+        return files.load(path, "plan", Plan)

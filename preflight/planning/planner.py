@@ -1,0 +1,148 @@
+"""``plan``: a corpus and a profile in, a :class:`Plan` out."""
+
+from itertools import chain
+
+import numpy as np
+from msgspec import structs
+
+from preflight.corpus.corpus import Corpus
+from preflight.errors import InputError, NothingFits
+from preflight.memory.budget import budget_for
+from preflight.memory.profile import Profile
+from preflight.planning import stock
+from preflight.planning.buckets import BucketSearch
+from preflight.planning.capacity import Capacity
+from preflight.planning.lengths import Lengths, estimate_bins, first_seconds
+from preflight.planning.plan import Plan, Price, Request
+from preflight.planning.selection import Selection, nothing_fits
+
+RECIPE_DEV_BUCKETS = 10  # recipes validate with lhotse's default
+ROUND_LIMITS = (600, 300, 120, 60, 40, 30, 20, 15, 10, 8, 6, 4)
+PRICED_LIMITS = 5
+
+
+def plan(
+    corpus: Corpus,
+    profile: Profile,
+    memory: str | int | None = None,
+    *,
+    dev: Corpus | None = None,
+    world_size: int | None = None,
+    min_cut_seconds: float | None = None,
+    max_cut_seconds: float | None = None,
+    max_batch_seconds: float | None = None,
+) -> Plan:
+    """The largest batches that the profile says will fit. :func:`preflight.confirm` then runs the worst of them.
+
+    :param memory: the card's size before deductions, such as ``"24GiB"``. Default: as the profile was measured.
+    :param dev: the validation corpus; it gets a plan of its own, ``plan.validation``.
+    :param min_cut_seconds: and ``max_cut_seconds``; by default every cut that can be trained on is kept.
+    :param max_batch_seconds: a cap on padded audio a batch.
+    """
+    if max_batch_seconds is not None and not 0 < max_batch_seconds < np.inf:
+        raise InputError(f"max_batch_seconds is {max_batch_seconds}, expected seconds above 0.")
+    request = Request(
+        min_cut_seconds=min_cut_seconds,
+        max_cut_seconds=None if max_cut_seconds == np.inf else max_cut_seconds,
+        max_batch_seconds=max_batch_seconds,
+    )
+    budget = budget_for(profile.device, profile.model, memory, world_size)
+    training = _Planner(corpus, Capacity(profile, budget, max_batch_seconds), request)
+    if dev is None:
+        result = training.plan(np.inf)
+    else:
+        validation = _Planner(dev, Capacity(profile.for_validation(), budget), Request(), is_dev=True)
+        result = training.plan(validation.most_duration())
+        dev_plan = validation.plan(result.max_duration or 0)
+        dev_plan.__dict__["corpus"] = dev
+        notes = [] if profile.validation else ["No validation step was measured; it is sized as a training step."]
+        result = structs.replace(result, validation=dev_plan, notes=(*result.notes, *notes))
+    result.__dict__["corpus"] = corpus  # so that confirm can plan again; never saved
+    return result
+
+
+def replan(old: Plan, profile: Profile, corpus: Corpus, dev: Corpus | None) -> Plan:
+    """The same request, with what has been measured since."""
+    return plan(
+        corpus, profile, old.budget.card_bytes, dev=dev, world_size=old.budget.world_size, **structs.asdict(old.request)
+    )
+
+
+class _Planner:
+    def __init__(self, corpus: Corpus, capacity: Capacity, request: Request, is_dev: bool = False) -> None:
+        profile = capacity.profile
+        profile.token_unit.require(corpus.token_unit, "The profile", "the corpus")
+        self.corpus, self.capacity, self.request, self.is_dev = corpus, capacity, request, is_dev
+        selection = Selection(corpus).within(request.min_cut_seconds, request.max_cut_seconds)
+        self.selection = selection.for_model(profile.limits).require_some()
+        shortest = corpus.seconds.min(where=selection.kept, initial=np.inf)
+        fewest = corpus.tokens.min(where=selection.kept & (corpus.seconds == shortest), initial=2**31 - 1)
+        if not selection.for_card(capacity).kept.any():
+            error = nothing_fits(profile.model, capacity.budget, profile.train.upper_bytes(1, shortest, fewest))
+            raise NothingFits(f"Validation: {error}") if is_dev else error
+        self.keep = keep = selection.rule(capacity)
+
+        first = first_seconds(corpus, selection.kept, stock.FIRST_CUTS)
+        self.geometric_bins = stock.geometric_bins(first, keep)
+        if is_dev:
+            count = min(RECIPE_DEV_BUCKETS, len(first))
+            self.bins = {count: estimate_bins(first, count)} if count > 1 else {}
+            self.tighter = {}
+        else:
+            self.bins = stock.estimated_bins(first)
+            limits = [limit for limit in ROUND_LIMITS if np.median(first) < limit < keep.max_cut_seconds]
+            self.tighter = {
+                limit: stock.estimated_bins(first_seconds(corpus, selection.kept, stock.FIRST_CUTS, limit))
+                for limit in limits[-PRICED_LIMITS:]
+            }
+        bin_sets = [*self.geometric_bins, *self.bins.values(), *chain(*map(dict.values, self.tighter.values()))]
+        self.lengths = Lengths(
+            corpus,
+            selection.kept,
+            chain(*bin_sets),
+            [*self.tighter, *(ceiling.max_seconds for ceiling in keep.ceilings)],
+            [ceiling.max_tokens for ceiling in keep.ceilings],
+        )
+
+    def most_duration(self) -> float:
+        """The largest ``max_duration`` at which a recipe can validate on this corpus."""
+        return min(
+            (stock.safe_for_validation(self.lengths, self.capacity, bins) for bins in self.bins.values()),
+            default=np.inf,
+        )
+
+    def plan(self, most_duration: float) -> Plan:
+        lengths, capacity, keep = self.lengths, self.capacity, self.keep
+        search = BucketSearch(lengths, capacity)
+        buckets, outlook = search.best()
+        notes = []
+        if self.is_dev:
+            flags = stock.validation_flags(lengths, capacity, keep, self.bins, most_duration)
+        else:
+            flags = stock.best_flags(lengths, capacity, keep, self.bins, most_duration)
+            if flags is not None and flags.settings.max_duration == most_duration:
+                notes.append("The dev set, not training, limits --max-duration: recipes use one value for both.")
+        prices = []
+        for limit, bins in self.tighter.items():
+            shorter = lengths.up_to(limit)
+            level = stock.best_flags(shorter, capacity, keep, bins, most_duration)
+            lost = lengths.ordered[len(shorter.ordered) :]
+            flags_audio = level.forecast.audio_per_step_seconds if level else None
+            sampler_audio = search.best(limit)[1].audio_per_step_seconds
+            prices.append(Price(float(limit), len(lost), float(lost.sum()), flags_audio, sampler_audio))
+        return Plan(
+            profile=capacity.profile,
+            budget=capacity.budget,
+            request=self.request,
+            keep=keep,
+            kept_cuts=len(lengths.ordered),
+            kept_seconds=float(lengths.ordered.sum()),
+            dropped=tuple(self.selection.dropped),
+            repairable_seconds=self.selection.repairable_seconds,
+            flags=flags,
+            arguments=stock.best_arguments(lengths, capacity, keep, [*self.geometric_bins, *self.bins.values()]),
+            buckets=buckets,
+            forecast=outlook,
+            prices=tuple(prices),
+            notes=tuple(notes),
+        )

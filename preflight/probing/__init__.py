@@ -1,0 +1,1 @@
+"""Running a workload under a meter: calibration and confirmation."""

@@ -1,0 +1,183 @@
+"""Choosing probes: growing towards the budget by what earlier probes prove, instead of provoking OOM."""
+
+from collections.abc import Callable
+from itertools import cycle, islice
+
+import numpy as np
+from msgspec import structs
+
+from preflight.memory.curve import Curve, Measurement, cuts_under_caps
+from preflight.memory.fitting import LARGE_SHARE, MARGIN, Evidence, fit_curve, randomness
+from preflight.memory.shape import GROWS_WITH_CUTS, TERMS, Shape
+from preflight.probing.prober import Outcome, Prober
+
+MAX_OOMS = 2  # after these, only probes that provably fit are run
+NOISY = 0.005
+NOISY_REPEATS = 20
+UNCAPPED = 1e30
+
+
+class Explorer:
+    """The probes of one kind of step, training or validation, and the curve through them."""
+
+    def __init__(self, prober: Prober, usable_bytes: int, validation: bool = False, known: Curve | None = None) -> None:
+        self._prober, self._usable, self._validation = prober, usable_bytes, validation
+        self.resident_bytes = known.resident_bytes if known else prober.resident_bytes
+        self.measurements: list[Measurement] = list(known.measurements) if known else []
+        self._known_caps = np.array((known and known.term_caps) or [UNCAPPED] * len(TERMS))
+        self._ooms: list[Shape] = []
+        self._ceilings: list[Shape] = []
+
+    def run(self, shape: Shape) -> Outcome:
+        outcome = self._prober.run(shape, self._validation)
+        if outcome.ok:
+            self.measurements.append(outcome.measurement)
+        elif outcome.status == "oom":
+            self._ooms.append(shape)
+        elif outcome.status == "ceiling" and self.measurements and self._suspects(shape).any():
+            if not self._ceilings:
+                cause = str(outcome.error).partition("\n")[0][:200]
+                self._prober.notes.append(f"Batch size is limited by more than memory: {shape} failed with: {cause}")
+            self._ceilings.append(shape)
+        else:
+            self._prober.raise_failure(outcome)
+        return outcome
+
+    def explore(self, corners: list[Shape], most_cuts: int) -> None:
+        """Run each corner in a batch that nearly fills the budget, and again to see how much peaks vary."""
+        tops: list[Shape] = []
+        for corner in corners:
+            corner = self._reach(corner)
+            top = self._fill(corner, most_cuts, first=not tops)
+            if top is not None and top not in tops:
+                for _ in range(1 if tops else 2):
+                    self.run(top)
+                tops.append(top)
+        if self._validation or not tops:
+            return
+        self._repeat_outliers()
+        if randomness(self.measurements, self.resident_bytes)[0] > NOISY:
+            repeats = len(self.measurements) - len({measurement.shape for measurement in self.measurements})
+            for shape in islice(cycle(tops), max(NOISY_REPEATS - repeats, 0)):
+                self.run(shape)
+
+    def curve(self) -> Curve:
+        caps = self._caps()
+        term_caps = None if (caps == UNCAPPED).all() else caps.tolist()
+        curve = fit_curve(self.measurements, self.resident_bytes, term_caps)
+        # An OOM gives no reading, only that the shape costs more than the budget. That matters if the fit disagrees.
+        missed = [shape for shape in self._ooms if curve.upper_bytes(*structs.astuple(shape)) <= self._usable]
+        excess = (1 + 0.03 * len(missed)) * (self._usable - self.resident_bytes)
+        lower_bounds = [Measurement(shape, int(self.resident_bytes + excess)) for shape in missed]
+        return fit_curve([*self.measurements, *lower_bounds], self.resident_bytes, term_caps) if missed else curve
+
+    def evidence(self) -> Evidence:
+        return Evidence(self.measurements, self.resident_bytes)
+
+    def _goal(self, share: float) -> float:
+        noise, jump = randomness(self.measurements, self.resident_bytes)
+        return self.resident_bytes + share * (self._usable - self.resident_bytes) / (1 + jump + 2 * noise)
+
+    def _reach(self, corner: Shape) -> Shape:
+        """The corner, or the nearest to it that fits as a batch of one."""
+        if self.evidence().most_bytes(corner) <= self._goal(0.98):
+            return corner
+        below = [m.shape for m in self.measurements if m.shape.seconds <= corner.seconds] or [
+            self.measurements[0].shape
+        ]
+        base = max(below, key=lambda shape: (shape.seconds, shape.tokens))
+        seconds, tokens = min(base.seconds, corner.seconds), min(base.tokens, corner.tokens)
+        end = max(corner.seconds / seconds, corner.tokens / max(tokens, 1), 1.0) ** 2
+
+        def shape_at(growth: float) -> Shape:
+            """No term is more than ``growth`` times that of the base."""
+            longer = min(seconds * growth**0.5, corner.seconds)
+            return corner if growth >= end else Shape(1, longer, min(int(max(tokens, 1) * growth**0.5), corner.tokens))
+
+        def provable(goal: float) -> float:
+            evidence, low, high = self.evidence(), 1.0, 2 * end
+            for _ in range(10):
+                middle = (low * high) ** 0.5
+                low, high = (middle, high) if evidence.most_bytes(shape_at(middle)) <= goal else (low, middle)
+            return low
+
+        reached = self._climb(shape_at, provable, end, share=0.98, enough=0.96)
+        return reached or shape_at(1)
+
+    def _fill(self, corner: Shape, most_cuts: int, first: bool) -> Shape | None:
+        def shape_at(cuts: float) -> Shape:
+            return structs.replace(corner, cuts=int(cuts))
+
+        def provable(goal: float) -> float:
+            return self.evidence().most_cuts(corner.seconds, corner.tokens, goal)
+
+        end = min(most_cuts, self._likely_ceiling(corner))
+        # Nothing is known yet of how much the first corner's peaks vary.
+        return self._climb(shape_at, provable, max(end, 1), share=0.8 if first else 0.97, enough=0.85)
+
+    def _climb(
+        self,
+        shape_at: Callable[[float], Shape],
+        provable: Callable[[float], float],
+        end: float,
+        share: float,
+        enough: float,
+    ) -> Shape | None:
+        """Grow a size from 1 towards ``end``, until a step adds ``enough`` of the goal. Returns the largest that ran."""
+        sizes, peaks = [0.0], [float(self.resident_bytes)]
+        failed, bisections = np.inf, 0
+        for _ in range(10):
+            goal = self._goal(share)
+            if peaks[-1] - self.resident_bytes >= enough * (goal - self.resident_bytes) or sizes[-1] >= end:
+                break
+            size = max(provable(goal), 1)
+            if size < 1.3 * sizes[-1] and self._prober.ooms < MAX_OOMS and failed == np.inf:
+                # A large fixed cost, the optimizer's peak say, leaves little provable. Follow the slope instead.
+                slope = (peaks[-1] - peaks[-2]) / (sizes[-1] - sizes[-2]) if len(sizes) > 2 else 0.0
+                size = max(size, min(2 * sizes[-1], sizes[-1] + (goal - peaks[-1]) / max(slope, 1e-9)))
+            if size >= failed:
+                size, bisections = (sizes[-1] + failed) / 2, bisections + 1
+            size = min(size, end)
+            if size < max(1.02 * sizes[-1], 1) or (len(sizes) > 1 and shape_at(size) == shape_at(sizes[-1])):
+                break
+            if bisections > (4 if self._ceilings else 1):
+                break
+            seen = [m.peak_bytes for m in self.measurements if m.shape == shape_at(size)]
+            if seen or self.run(shape_at(size)).ok:
+                sizes.append(size)
+                peaks.append(max(seen) if seen else self.measurements[-1].peak_bytes)
+            else:
+                failed = size
+        return shape_at(sizes[-1]) if len(sizes) > 1 else None
+
+    def _repeat_outliers(self) -> None:
+        """A shape far from the fit was run once: a second run tells a random peak from a poor fit."""
+        curve, shapes = self.curve(), [measurement.shape for measurement in self.measurements]
+        large = LARGE_SHARE * (max(m.peak_bytes for m in self.measurements) - self.resident_bytes)
+        surprise = {
+            m.shape: (m.peak_bytes - curve.mean_bytes(*structs.astuple(m.shape))) / (m.peak_bytes - self.resident_bytes)
+            for m in self.measurements
+            if shapes.count(m.shape) == 1 and m.peak_bytes - self.resident_bytes > max(large, 0)
+        }
+        for shape in sorted(surprise, key=lambda shape: -surprise[shape])[:3]:
+            if surprise[shape] > MARGIN:
+                self.run(shape)
+
+    def _largest_run(self) -> np.ndarray:
+        return np.max([measurement.shape.terms for measurement in self.measurements], axis=0)
+
+    def _suspects(self, failed: Shape) -> np.ndarray:
+        """The terms that can explain a failure: those in which it is larger than every step that worked."""
+        return failed.terms > self._largest_run()
+
+    def _caps(self) -> np.ndarray:
+        suspected = np.any([self._suspects(shape) for shape in self._ceilings], axis=0)
+        return np.minimum(np.where(suspected, self._largest_run(), UNCAPPED), self._known_caps)
+
+    def _likely_ceiling(self, corner: Shape) -> float:
+        """The batch size to try at a new corner, if one term explains all the failures so far."""
+        common = np.all([GROWS_WITH_CUTS & self._suspects(shape) for shape in self._ceilings], axis=0)
+        if not self._ceilings or not common.any():
+            return np.inf
+        single_caps = np.where(np.eye(len(TERMS), dtype=bool)[common], self._largest_run(), UNCAPPED)
+        return max(float(cuts_under_caps(caps, corner.seconds, corner.tokens)) for caps in single_caps)

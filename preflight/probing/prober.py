@@ -1,0 +1,233 @@
+"""Running single steps of a workload under a meter, and leaving no trace of them."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import re
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal
+
+import torch
+from msgspec import structs
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from preflight.errors import InputError, PreflightError
+from preflight.memory.budget import Budget, budget_for
+from preflight.memory.curve import Measurement
+from preflight.memory.profile import Device, Model
+from preflight.memory.shape import Shape
+from preflight.planning.selection import nothing_fits
+from preflight.probing import inventory, ranks
+from preflight.probing.meter import Meter
+from preflight.probing.snapshot import Snapshot
+from preflight.probing.workload import Workload
+from preflight.progress import progress_bar
+
+logger = logging.getLogger("preflight")
+
+MAX_WARM_UP_STEPS = 40  # a gradient scaler skips the optimizer until its scale has come down
+Status = Literal["ok", "oom", "ceiling", "error"]
+_SEVERITY = ("ok", "oom", "ceiling", "error")
+_OUT_OF_MEMORY = re.compile(r"out of memory|_STATUS_ALLOC_FAILED")
+_CEILING = re.compile(
+    r"32-bit index|32BitIndex|INT_MAX|numeric_limits<int|integer out of range|invalid configuration argument"
+    r"|CUDNN_STATUS_NOT_SUPPORTED|batch size exceeds"
+)
+
+
+@dataclass
+class Outcome:
+    status: Status
+    measurement: Measurement
+    error: BaseException | None = None  # this rank's own, or one that names the rank that failed
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+
+@contextmanager
+def probing(workload: Workload, meter: Meter, title: str, progress: bool) -> Iterator[Prober]:
+    with ExitStack() as stack:
+        stack.enter_context(meter.capped())
+        stack.callback(meter.release)
+        snapshot = Snapshot(meter.device)
+        stack.callback(snapshot.restore)
+        ranks.connect(meter.device)
+        prober = Prober(
+            workload, meter, snapshot, stack.enter_context(progress_bar(title, unit=" steps", show=progress))
+        )
+        stack.callback(register_optimizer_step_pre_hook(prober.on_optimizer_step).remove)
+        with ranks.together():
+            for item in workload.state:
+                prober.adopt(item)
+        yield prober
+
+
+class Prober:
+    """In a process group, every rank runs the same shapes and gets the same outcomes."""
+
+    def __init__(self, workload: Workload, meter: Meter, snapshot: Snapshot, bar: Any) -> None:
+        self.workload, self.meter = workload, meter
+        self.limits = workload.effective_limits
+        self.steps = self.ooms = 0
+        self.resident_bytes = 0
+        self.notes: list[str] = []
+        self._snapshot, self._bar = snapshot, bar
+        self._calls_per_step = 1
+        self._optimizer_calls: list[int] = []  # the calls in which an optimizer stepped
+        self._searched: set[bool] = set()  # whether training, and validation, were watched for unlisted modules
+
+    def adopt(self, value: Any) -> None:
+        """Save an object before a step changes it, and make its modules show their worst case."""
+        if value in self._snapshot:
+            return
+        known = len(self._snapshot.modules)
+        with self.meter.paused():
+            self._snapshot.add(value)
+        for module in self._snapshot.modules[known:]:
+            if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+                # Without collectives in a step, a rank that runs out of memory leaves no other waiting.
+                self._snapshot.set(module, "require_backward_grad_sync", False)
+                self._snapshot.set(module, "require_forward_param_sync", False)
+            for owner in (module, getattr(module, "config", None)):
+                for name in ("layerdrop", "layer_drop"):
+                    if isinstance(getattr(owner, name, None), float):
+                        self._snapshot.set(owner, name, 0.0)
+
+    def on_optimizer_step(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+        self.adopt(optimizer)
+        if self.steps not in self._optimizer_calls:
+            self._optimizer_calls.append(self.steps)
+
+    def model(self) -> Model:
+        return ranks.gather(inventory.describe_model(self.workload, self._snapshot, self.meter.device))[0]
+
+    def device(self) -> Device:
+        """That of the rank with the least memory."""
+        own = self.meter.describe()
+        tightest = min(ranks.gather(own), key=lambda device: budget_for(device, Model(name="")).usable_bytes)
+        return structs.replace(tightest, index=own.index, world_size=ranks.world_size())
+
+    def budget(self, world_size: int | None = None) -> Budget:
+        return budget_for(self.device(), self.model(), world_size=world_size)
+
+    def warm_up(self, shape: Shape) -> Outcome:
+        """Step until the optimizer has its state. Returns the last step, which is a valid measurement."""
+        calls = self._optimizer_calls
+        for count in range(1, MAX_WARM_UP_STEPS + 1):
+            outcome = self.run(shape)
+            if outcome.status == "oom":
+                raise nothing_fits(self.model(), self.budget(), None)
+            self.raise_failure(outcome)
+            gaps = [later - earlier for earlier, later in pairwise(calls)]
+            trains = any(tensor.grad is not None for tensor in inventory.parameters(self._snapshot))
+            settled = 1 in gaps or len(gaps) > 1 or (count > 1 and not trains and not self._snapshot.optimizers)
+            if all(ranks.gather(settled)):
+                break
+        with ranks.together():
+            self._require_real_step()
+        self._calls_per_step = max(ranks.gather(min(gaps, default=1)))  # the step accumulates gradients itself
+        self.meter.include(inventory.weights(self._snapshot) + inventory.optimizer_state(self._snapshot))
+        gradients = [tensor.grad for tensor in inventory.parameters(self._snapshot) if tensor.grad is not None]
+        resident = self.meter.live_bytes() - inventory.size_in_bytes(gradients, self.meter.device)
+        del gradients
+        self.resident_bytes = max(0, *ranks.gather(resident))
+        return outcome if self._calls_per_step == 1 else self.run(shape)
+
+    def _require_real_step(self) -> None:
+        tensors, device = inventory.parameters(self._snapshot), self.meter.device
+        if tensors and not any(tensor.device == device for tensor in tensors):
+            raise InputError(
+                f"The model is on {tensors[0].device}, but {device} is being measured. Move the model and its batches "
+                "there; a --model function is passed the device if it has a parameter named device."
+            )
+        if not self.meter.peak_bytes:
+            raise InputError(f"train_step made no tensor on {device}. It must run the model on a batch of the shape.")
+        if not self._optimizer_calls and self._snapshot.optimizers:
+            raise InputError(
+                f"The optimizer did not step in {MAX_WARM_UP_STEPS} calls of train_step, so its state cannot be "
+                "measured. Call optimizer.step(); with a gradient scaler, check that the loss is finite."
+            )
+        if not self._optimizer_calls and tensors:
+            self.notes.append("No torch optimizer stepped in train_step, so no optimizer state is counted.")
+
+    def run(self, shape: Shape, validation: bool = False, shortened: bool = False) -> Outcome:
+        """One step. ``shape`` is in the manifest's seconds; the model gets the longest that transforms can make it,
+        or with ``shortened`` the shortest."""
+        validation = validation and self.workload.eval_step is not None
+        seconds = shape.seconds * self.limits.shortest_factor if shortened else self.limits.longest(shape.seconds)
+        own = self._run_here(shape, structs.replace(shape, seconds=seconds), validation)
+        results = ranks.gather((own.status, own.measurement, f"{type(own.error).__name__}: {own.error}"))
+        rank = max(range(len(results)), key=lambda number: _SEVERITY.index(results[number][0]))
+        status, _, cause = results[rank]
+        measurement = max((result[1] for result in results), key=lambda measured: measured.peak_bytes)
+        self.ooms += status == "oom"
+        logger.debug(
+            "%s %s: %s, %d bytes", "validation" if validation else "train", shape, status, measurement.peak_bytes
+        )
+        error = own.error if own.status == status else PreflightError(f"Rank {rank} failed on {shape} with {cause}")
+        return Outcome(status, measurement, error)
+
+    def raise_failure(self, outcome: Outcome) -> None:
+        """A failure that is not an OOM goes on as itself."""
+        if outcome.status in ("error", "ceiling") and outcome.error is not None:
+            note = f"preflight was running a batch of {outcome.measurement.shape}. This is not an out-of-memory error."
+            if hasattr(outcome.error, "add_note"):
+                outcome.error.add_note(note)
+            else:
+                logger.error(note)
+            raise outcome.error
+
+    def _run_here(self, shape: Shape, given: Shape, validation: bool) -> Outcome:
+        step: Any = self.workload.eval_step if validation else self.workload.train_step
+        calls = 1 if validation else self._calls_per_step
+        failures, start = self.meter.failed_allocations(), time.perf_counter()
+        error = None
+        try:
+            with self._finding_modules(validation), self.meter.measuring():
+                for _ in range(calls):
+                    self.steps += 1
+                    step(given)
+        except Exception as raised:
+            error = raised
+        measurement = Measurement(shape, self.meter.peak_bytes, (time.perf_counter() - start) / calls)
+        self._bar.update()
+        status: Status = "ok"
+        if self.meter.failed_allocations() > failures or _is_out_of_memory(error):
+            status, error = "oom", None
+        elif error is not None:
+            status = "ceiling" if isinstance(error, RuntimeError) and _CEILING.search(str(error)) else "error"
+            traceback.clear_frames(error.__traceback__)  # frees the step's tensors, and keeps the traceback
+        if status != "ok":
+            self._recover()
+        return Outcome(status, measurement, error)
+
+    @contextmanager
+    def _finding_modules(self, validation: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            if validation not in self._searched:
+                self._searched.add(validation)
+                hook = torch.nn.modules.module.register_module_forward_pre_hook(lambda module, _: self.adopt(module))
+                stack.callback(hook.remove)
+            yield
+
+    def _recover(self) -> None:
+        for tensor in inventory.parameters(self._snapshot):
+            tensor.grad = None
+        for item in self.workload.state:  # a gradient scaler that was stopped between unscale and update
+            getattr(item, "_per_optimizer_states", {}).clear()
+        gc.collect()
+        self.meter.release()
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    return isinstance(error, torch.cuda.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+    )

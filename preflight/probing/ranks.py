@@ -1,0 +1,48 @@
+"""Keeping the ranks of a process group in step, so that the tightest decides and a failure stops them all."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from preflight.errors import InputError, PreflightError
+
+Value = TypeVar("Value")
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def gather(value: Value) -> list[Value]:
+    """Every rank's value, on every rank."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def require_same(value: object, what: str) -> None:
+    if any(other != value for other in gather(value)):
+        raise InputError(f"The ranks were given different {what}. Give each the whole corpus; the sampler splits it.")
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """For work without collectives: if it fails on one rank, the others raise too instead of waiting for ever."""
+    try:
+        yield
+    except Exception as error:
+        gather(f"{type(error).__name__}: {error}")
+        raise
+    for rank, failure in enumerate(gather("")):
+        if failure:
+            raise PreflightError(f"Rank {rank} failed with {failure}")
+
+
+def connect(device: torch.device) -> None:
+    """NCCL allocates its buffers on first use, and they must be there when free memory is read."""
+    if world_size() > 1 and device.type == "cuda" and "nccl" in dist.get_backend():
+        dist.all_reduce(torch.zeros(1 << 23, device=device))

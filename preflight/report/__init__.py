@@ -1,0 +1,1 @@
+"""Drawing corpora, plans and verdicts: terminal, JSON, plots and HTML."""

@@ -1,0 +1,98 @@
+"""The report of ``preflight scan``: verdict, histogram, findings, and text to paste."""
+
+from collections.abc import Sequence
+
+from preflight.corpus.findings import Finding
+from preflight.corpus.summary import Summary
+from preflight.planning.plan import Plan
+from preflight.report import paste, wording
+from preflight.report.scan_report import ScanReport
+from preflight.report.screen import Screen
+from preflight.units import format_audio, format_seconds, printable
+
+BAR_WIDTH = 30
+
+
+def print_scan(report: ScanReport) -> None:
+    screen, plan, summary = Screen(), report.plan, report.summary
+    if report.failure is not None:
+        lead, _, rest = report.failure.partition(": ")
+        screen.paragraph(rest, f"{lead}:", "bold red")
+        screen.blank()
+    if plan is not None:
+        _print_plan(screen, plan, report)
+    screen.paragraph(wording.corpus_sentence(summary), "Corpus:")
+    _print_histogram(screen, summary)
+    if plan is None:
+        _print_distributions(screen, summary)
+    screen.blank()
+    if not report.findings and not report.dev_findings:
+        screen.paragraph("none.", "Findings:")
+    print_findings(screen, report.findings, dropped=len(report.dropped))
+    print_findings(screen, report.dev_findings, "Dev: ")
+    if plan is None:
+        if report.failure is None:
+            screen.blank()
+            screen.paragraph("For batch settings, add --gpu N (or --cpu, or --profile FILE) and --model.")
+        return
+    if price := wording.price_sentence(plan):
+        screen.paragraph(price, indent="", hang="  ")
+    if advice := wording.fix_advice(report):
+        screen.paragraph(advice[0])
+        screen.code(advice[1])
+    for number, snippet in enumerate(paste.snippets(report)):
+        if number == 0:
+            screen.blank()
+        screen.paragraph("", snippet.title)
+        screen.code(snippet.code)
+
+
+def _print_plan(screen: Screen, plan: Plan, report: ScanReport) -> None:
+    if plan.profile.model.is_stand_in:
+        screen.paragraph("", wording.stand_in_warning(plan.profile), "bold yellow")
+    state, sentence = wording.plan_headline(plan)
+    screen.paragraph(sentence, f"{state}:", "bold green" if plan.confirmed else "bold yellow")
+    screen.paragraph(wording.kept_sentence(plan, report.summary.cuts, report.summary.total_seconds))
+    sentences = [*wording.budget_sentences(plan.budget), wording.validation_sentence(plan, report.dev_summary)]
+    for sentence in [*sentences, *plan.profile.notes, *plan.notes]:
+        screen.paragraph(sentence)
+    screen.table(wording.LEVEL_COLUMNS, wording.level_rows(plan))
+    screen.blank()
+
+
+def print_findings(screen: Screen, findings: Sequence[Finding], prefix: str = "", dropped: int = 0) -> None:
+    for number, found in enumerate(findings):
+        what, rest = wording.finding_sentences(found)
+        lead = f"{prefix}{'Dropped: ' * (number < dropped)}{what}"
+        screen.paragraph(rest, lead, "yellow", hang="  ")
+
+
+def _print_histogram(screen: Screen, summary: Summary) -> None:
+    most = max((row.cuts for row in summary.histogram), default=1)
+    for row in summary.histogram:
+        # A lone cut gets a mark too: it is the one that matters.
+        bar = "█" * round(BAR_WIDTH * row.cuts / most) or "▏" * bool(row.cuts)
+        edges = f"{row.from_seconds:.4g}" + f"–{row.to_seconds:.4g}" * (row.to_seconds > row.from_seconds)
+        screen.line(f"  {edges:>11} s {bar:<{BAR_WIDTH}} {row.cuts:>10,} {format_audio(row.seconds):>10}")
+
+
+def _print_distributions(screen: Screen, summary: Summary) -> None:
+    columns = {
+        "seconds": summary.seconds,
+        "frames": summary.frames,
+        "tokens": summary.tokens,
+        "tokens/s": summary.tokens_per_second,
+    }
+    rows = [
+        (name, *(f"{value:,.0f}" if value >= 1000 else f"{value:.4g}" for value in values))
+        for name, spread in columns.items()
+        if spread is not None
+        for values in [(spread.min, *(spread.percentiles[key] for key in ("1", "50", "99", "99.9")), spread.max)]
+    ]
+    if not rows:
+        return
+    screen.blank()
+    screen.table(("", "min", "1%", "median", "99%", "99.9%", "max"), rows)
+    for title, cuts in (("Longest:", summary.longest), ("Shortest:", summary.shortest)):
+        named = (f"{printable(cut.id, wording.ID_WIDTH)} ({format_seconds(cut.seconds or 0)})" for cut in cuts[:3])
+        screen.paragraph(", ".join(named), title, hang="  ")
