@@ -39,8 +39,12 @@ class RecipeTrainee:
         self.steps = load_recipe(recipe_dir, flags, device, tokenizer)
         self.workload = self.steps.workload()
         self.optimizer = self.steps.optimizer
+        for group in self.optimizer.param_groups:
+            group["lr"] = 1e-3  # there is no warm-up here
+        self._batch_counts = count(0, 25)  # 1,000 steps pass through all of Zipformer's schedules
 
     def train_on(self, cuts):
+        self.steps.set_batch_count(next(self._batch_counts))
         frames = [round(cut.duration * 100) for cut in cuts]
         self.steps.train_on(self.steps.batch_of(frames, [transcript(cut) for cut in cuts]))
 

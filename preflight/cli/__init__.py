@@ -14,7 +14,7 @@ from preflight import __version__
 from preflight.errors import PreflightError
 from preflight.units import printable
 
-COMMANDS = ("scan", "check", "fix")
+COMMANDS = ("scan", "check", "fix", "explain")
 
 
 class _Commands(click.Group):

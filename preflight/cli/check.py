@@ -8,11 +8,6 @@ from preflight.cli.job import Job, print_json, quietly
 from preflight.cli.options import COUNT, POSITIVE, Numbers, RecipeCommand, shared_options
 from preflight.errors import InputError, UnsafeSettings
 
-SAMPLER_OPTIONS = (
-    "sampler max_duration max_cuts num_buckets duration_bins quadratic_duration drop_last shuffle buffer_size "
-    "concatenate_cuts num_samples seed"
-).split()
-
 
 def _switch(flag: str, default: bool, help_text: str) -> Any:
     """Takes a value as icefall's flags do, or none."""
@@ -41,28 +36,39 @@ def _switch(flag: str, default: bool, help_text: str) -> Any:
 @click.option("--num-samples", type=COUNT, metavar="N", help="Cuts that a weighted sampler draws an epoch.")
 @click.option("--seed", type=int, default=0, metavar="N", help="Changes only the replay.")
 @click.option("--replay-epochs", type=click.IntRange(0), default=3, metavar="N", help="Default: 3.")
-def command(replay_epochs: int, **given: Any) -> None:
+@click.option("--checkpoint", metavar="FILE", help="Judge the settings that resuming from it would restore.")
+def command(replay_epochs: int, checkpoint: str | None, **given: Any) -> None:
     """Say whether a lhotse sampler's settings can ever make a batch that does not fit. Exits 1 if they can.
 
     Give the length filter that you train with as --min-cut-seconds and --max-cut-seconds.
     """
+    from msgspec import structs
+
     from preflight.pipeline import check
     from preflight.planning.settings import SamplerSettings
 
-    arguments = {name: given.pop(name) for name in SAMPLER_OPTIONS}
+    names = [name for name in SamplerSettings.__struct_fields__ if name in given and name != "world_size"]
+    arguments = {name: given.pop(name) for name in names}
+    restored, notes = _restored(checkpoint, arguments)
+    if checkpoint is not None and not given["manifests"]:
+        _print_restored(restored, notes, arguments["max_duration"], given["as_json"])
+        return
     job = Job(**given)
     if not job.plans:
         raise InputError("check needs a memory profile. Add --gpu N, --cpu or --profile FILE.")
+    arguments |= restored
     if arguments["max_duration"] is None and arguments["max_cuts"] is None:
         raise InputError("check needs the settings to judge. Add --max-duration D, or --max-cuts N.")
-    settings = SamplerSettings(**arguments, world_size=job.world_size or 1)
+    settings = SamplerSettings(**arguments)
     with quietly():
         corpus, dev = job.scan()
         model: Any = job.saved_profile or job.workload
+        recipe = model.model.recipe if job.saved_profile else model.recipe
+        ranks = job.world_size or restored.get("world_size") or (recipe.world_size if recipe else 1)
         verdict = check(
             corpus,
             model,
-            settings,
+            structs.replace(settings, world_size=ranks),
             job.device,
             job.memory,
             dev=dev,
@@ -70,6 +76,7 @@ def command(replay_epochs: int, **given: Any) -> None:
             max_cut_seconds=job.max_cut_seconds,
             replay_epochs=replay_epochs,
         )
+    verdict = structs.replace(verdict, notes=(*notes, *verdict.notes))
     if job.save_profile:
         verdict.profile.to_file(job.save_profile)
     if job.as_json:
@@ -77,8 +84,37 @@ def command(replay_epochs: int, **given: Any) -> None:
 
         print_json(verdict_json(verdict))
     else:
-        from preflight.report.verdict_text import print_verdict
+        from preflight.report.screen import Screen
+        from preflight.report.verdict_text import paragraphs
 
-        print_verdict(verdict)
+        Screen().paragraphs(paragraphs(verdict))
     if not verdict.safe:
+        raise click.exceptions.Exit(UnsafeSettings.exit_code)
+
+
+def _restored(checkpoint: str | None, arguments: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The checkpoint's sampler settings, and a sentence for each given flag that they override."""
+    if checkpoint is None:
+        return {}, []
+    from preflight.frameworks.icefall.checkpoint import overrides, restored_settings
+
+    source = click.get_current_context().get_parameter_source
+    flags = {name: value for name, value in arguments.items() if source(name) != click.core.ParameterSource.DEFAULT}
+    restored = restored_settings(checkpoint)
+    if not restored:
+        return {}, ["The checkpoint holds no sampler limits, so a resume keeps your settings."]
+    return restored, overrides(restored, flags)
+
+
+def _print_restored(restored: dict[str, Any], notes: list[str], max_duration: float | None, as_json: bool) -> None:
+    """Without a manifest there is nothing to judge, but a limit that rises behind the user's back is unsafe."""
+    from preflight.report.screen import Screen
+
+    if as_json:
+        print_json({"restored": restored, "notes": notes})
+    else:
+        listed = ", ".join(f"{name} {value}" for name, value in restored.items() if value is not None)
+        advice = ["To use new settings, resume with --start-epoch."] if restored and notes else []
+        Screen().paragraphs([("A resume restores:", listed or "nothing."), *(("", note) for note in notes + advice)])
+    if max_duration is not None and (restored.get("max_duration") or 0) > max_duration:
         raise click.exceptions.Exit(UnsafeSettings.exit_code)

@@ -45,6 +45,8 @@ class Job:
 
     def __post_init__(self) -> None:
         self._meta = click.get_current_context().meta
+        if not self.manifests:
+            raise InputError("No manifest given. Name one, as in: preflight scan cuts.jsonl.gz")
         if (self.gpu is not None) + self.cpu + (self.profile is not None) > 1:
             raise InputError("Give only one of --gpu, --cpu and --profile.")
         if self.memory is not None:

@@ -87,7 +87,7 @@ def _read_config(ctx: click.Context, _: click.Parameter, path: str | None) -> No
 
 
 _SHARED = [
-    click.argument("manifests", nargs=-1, required=True, metavar="MANIFEST..."),
+    click.argument("manifests", nargs=-1, metavar="MANIFEST..."),
     click.option("--gpu", type=click.IntRange(0), metavar="N", help="Calibrate on this GPU."),
     click.option("--cpu", is_flag=True, help="Calibrate CPU training; says nothing of a GPU."),
     click.option("--profile", metavar="FILE", help="Use a saved profile instead of calibrating."),

@@ -25,9 +25,12 @@ def backing_files(cuts: Any) -> list[str] | None:
     return None
 
 
-def records(cuts: Iterable[Any]) -> Iterator[Cut]:
+def require_finite(cuts: Any) -> None:
     if _never_ends(cuts):
         raise InputError("The CutSet repeats for ever. Scan it before repeat() or infinite_mux(), with weights=.")
+
+
+def records(cuts: Iterable[Any]) -> Iterator[Cut]:
     for cut in cuts:
         if not is_cut(cut):
             raise InputError(f"Expected cuts, found a {type(cut).__name__}. Make cuts with CutSet.from_manifests.")

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from preflight.corpus import cutsets
+from preflight.corpus.lazy import AnyOrder, LazyCuts
 from preflight.corpus.lines import STDIN
-from preflight.corpus.manifests import Place, manifest_tasks, read_manifest, record_tasks
+from preflight.corpus.manifests import Place, manifest_tasks, read_manifest
 from preflight.corpus.workers import Task
 from preflight.errors import InputError
 from preflight.units import MiB
@@ -42,8 +43,9 @@ def _open(source: Any, among: int) -> Input:
         return _manifests("stdin" if name == STDIN else name, manifest_paths(name), among)
     if paths := cutsets.backing_files(source):
         return _manifests(paths[0] if len(paths) == 1 else "CutSet", paths, among)
-    if isinstance(source, Iterable):
-        return Input("CutSet", record_tasks("CutSet", cutsets.records(source)))
+    if isinstance(source, Iterable | AnyOrder):
+        cuts = LazyCuts(source)
+        return Input("CutSet", cuts.tasks(), cuts.stored_bytes, cuts.repeats)
     raise InputError(f"Cannot scan a {type(source).__name__}. Pass a path, a list of paths or a CutSet.")
 
 

@@ -15,7 +15,7 @@ from preflight.errors import InputError
 from preflight.token_unit import CHARACTERS, TokenUnit
 
 # Tokenized to tell one function from another, since code has no stable fingerprint.
-_SAMPLE = "The quick brown fox, aged 42, JUMPS OVER THE LAZY DOG. él está aquí 你好 தமிழ் привет"
+SAMPLE = "The quick brown fox, aged 42, JUMPS OVER THE LAZY DOG. él está aquí 你好 தமிழ் привет"
 
 
 class Tokenizer:
@@ -65,10 +65,10 @@ class SentencePiece(Tokenizer):
         self.processor = processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         self.vocabulary_size = size = processor.get_piece_size()
         self.unknown_id = processor.unk_id()
-        self.unit = TokenUnit(_fingerprint("sentencepiece", model), f"SentencePiece pieces of {size}", path)
+        self.unit = TokenUnit(fingerprint("sentencepiece", model), f"SentencePiece pieces of {size}", path)
         self._cache = _PieceCache(processor)
-        spaced = f" {_SAMPLE}  a "
-        self._by_word = not any("▁" in piece[1:] for piece in processor.id_to_piece(list(range(size)))) and (
+        spaced = f" {SAMPLE}  a "
+        self.by_word = not any("▁" in piece[1:] for piece in processor.id_to_piece(list(range(size)))) and (
             processor.encode(spaced) == [piece for word in spaced.split(" ") for piece in processor.encode(word)]
         )
 
@@ -76,7 +76,7 @@ class SentencePiece(Tokenizer):
         return SentencePiece, (self._model, self.unit.path)
 
     def _packed(self, text: str) -> bytes:
-        return b"".join(map(self._cache.__getitem__, text.split(" "))) if self._by_word else self._cache[text]
+        return b"".join(map(self._cache.__getitem__, text.split(" "))) if self.by_word else self._cache[text]
 
     def encode(self, text: str) -> Sequence[int]:
         return array("I", self._packed(text))
@@ -90,13 +90,13 @@ class FunctionTokenizer(Tokenizer):
     def __init__(self, function: Callable[[str], Sequence[Hashable]]) -> None:
         self._function = function
         tokens = []
-        for text in (_SAMPLE, *_SAMPLE.split()):
+        for text in (SAMPLE, *SAMPLE.split()):
             try:
                 tokens.append([str(token) for token in function(text)])
             except (KeyError, ValueError):  # a closed vocabulary; what it rejects identifies it too
                 tokens.append([])
         name = getattr(function, "__qualname__", type(function).__name__)
-        self.unit = TokenUnit(_fingerprint("function", repr(tokens).encode()), f"tokens of {name}")
+        self.unit = TokenUnit(fingerprint("function", repr(tokens).encode()), f"tokens of {name}")
 
     def encode(self, text: str) -> Sequence[Hashable]:
         return self._function(text)
@@ -137,5 +137,5 @@ def _load(path: Path) -> Tokenizer:
     raise InputError(f"{path}: not a SentencePiece model. Give the recipe's bpe.model, not its tokens.txt.")
 
 
-def _fingerprint(kind: str, content: bytes) -> str:
+def fingerprint(kind: str, content: bytes) -> str:
     return f"{kind}:{hashlib.sha256(content).hexdigest()[:12]}"

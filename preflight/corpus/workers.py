@@ -34,6 +34,7 @@ class Task:
     data: Any
     tag: Any = None
     run_here: bool = False
+    needs_fork: bool = False  # it uses what only this process and its forks have
 
 
 def usable_cores() -> int:
@@ -49,6 +50,8 @@ def run_in_order(
             window = EXECUTOR_WINDOW
 
             def submit(task: Task) -> Future[Any]:
+                if task.needs_fork:
+                    return _run_here(task, tokenizer)
                 return executor.submit(task.function, task.data, tokenizer)
 
         elif parallel and (workers := _local_workers()) > 1:

@@ -65,7 +65,7 @@ class Block(nn.Module):
 
 
 class ConformerCtc(nn.Module):
-    """Subsamples by 4. ``outputs_per_frame`` is 2 for characters, of which speech has too many for 25 frames a second."""
+    """Subsamples by 4. ``outputs_per_frame`` is 2 for characters, which outnumber 25 frames a second."""
 
     def __init__(self, size: Size, vocabulary: int, outputs_per_frame: int) -> None:
         super().__init__()

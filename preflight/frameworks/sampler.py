@@ -50,7 +50,7 @@ class PlanSampler(DynamicBucketingSampler):
         super().__init__(max_cuts=1, duration_bins=[], shuffle=shuffle, seed=seed, world_size=world_size, rank=rank)
         if self.world_size > 1 and seed == "trng":
             raise InputError('seed="trng" would give each rank other batches to choose from. Use a number.')
-        self.cuts = (cuts,)
+        self.plan, self.cuts, self._max_batch_seconds = plan, (cuts,), max_batch_seconds
         # A sampler inside a dataloader worker is told of one rank, though the process still holds DDP's buffers.
         ranks_sharing = max(self.world_size, ranks.world_size(), plan.budget.world_size)
         self.placement = Placement(plan, capacity_here(plan, ranks_sharing, max_batch_seconds))
@@ -66,6 +66,13 @@ class PlanSampler(DynamicBucketingSampler):
             logger.warning(
                 "This plan is for %s, a stand-in. It says nothing of another model.", plan.profile.model.name
             )
+
+    @property
+    def equivalent_max_duration(self) -> int:
+        """The mean padded seconds of a batch: the value for schedules that count ``max_duration`` a step."""
+        outlook = self.plan.forecast
+        planned = outlook.audio_per_step_seconds / (1 - outlook.padding_share)
+        return max(round(min(planned, self._max_batch_seconds or planned)), 1)
 
     def __iter__(self) -> PlanSampler:
         done = self._steps if self._just_restored_state else 0

@@ -34,7 +34,8 @@ def budget_for(
     allocator: Allocator | None = None,
 ) -> Budget:
     card = parse_bytes(memory) if memory is not None else device.memory_bytes or device.total_bytes
-    world_size = device.world_size if world_size is None else world_size
+    if world_size is None:
+        world_size = max(device.world_size, model.recipe.world_size if model.recipe else 1)
     if world_size < 1:
         raise InputError(f"world_size is {world_size}, expected the number of GPUs that train together.")
     allocator = allocator or device.allocator

@@ -38,6 +38,16 @@ class Device(Struct, frozen=True, kw_only=True):
     world_size: PositiveCount = 1  # of the process group that it was measured in
 
 
+class Recipe(Struct, frozen=True, kw_only=True):
+    """The icefall recipe that a model came from, so that the report can print its command."""
+
+    script: str
+    flags: tuple[str, ...] = ()  # the user's, without those that the plan sets
+    sampler_flags: tuple[str, ...] = ()  # which of level 1's flags the recipe has
+    bucketing: bool = True  # or the flags choose a SimpleCutSampler
+    world_size: PositiveCount = 1
+
+
 class Model(Struct, frozen=True, kw_only=True):
     name: str
     fingerprint: str = ""  # of its parameters' shapes, its optimizers and the workload's settings
@@ -48,6 +58,7 @@ class Model(Struct, frozen=True, kw_only=True):
     accumulation_steps: PositiveCount = 1
     buckets_measured: bool = False  # DDP's gradient buckets are part of the measurements
     is_stand_in: bool = False  # the user named no model
+    recipe: Recipe | None = None
 
 
 class Profile(Struct, frozen=True, kw_only=True):

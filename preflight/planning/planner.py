@@ -111,6 +111,12 @@ class _Planner:
             default=np.inf,
         )
 
+    def _flags(self, lengths: Lengths, bins: dict[int, stock.Bins], most_duration: float) -> stock.StockLevel | None:
+        recipe = self.capacity.profile.model.recipe
+        if recipe is not None and not recipe.bucketing:
+            return stock.strict_flags(lengths, self.capacity, self.keep, most_duration)
+        return stock.best_flags(lengths, self.capacity, self.keep, bins, most_duration)
+
     def plan(self, most_duration: float) -> Plan:
         lengths, capacity, keep = self.lengths, self.capacity, self.keep
         search = BucketSearch(lengths, capacity)
@@ -119,13 +125,13 @@ class _Planner:
         if self.is_dev:
             flags = stock.validation_flags(lengths, capacity, keep, self.bins, most_duration)
         else:
-            flags = stock.best_flags(lengths, capacity, keep, self.bins, most_duration)
+            flags = self._flags(lengths, self.bins, most_duration)
             if flags is not None and flags.settings.max_duration == most_duration:
                 notes.append("The dev set, not training, limits --max-duration: recipes use one value for both.")
         prices = []
         for limit, bins in self.tighter.items():
             shorter = lengths.up_to(limit)
-            level = stock.best_flags(shorter, capacity, keep, bins, most_duration)
+            level = self._flags(shorter, bins, most_duration)
             lost = lengths.ordered[len(shorter.ordered) :]
             flags_audio = level.forecast.audio_per_step_seconds if level else None
             sampler_audio = search.best(limit)[1].audio_per_step_seconds

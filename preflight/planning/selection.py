@@ -73,8 +73,9 @@ class Selection:
         if not too_large.any():
             return self
         plain_limit = self._plain_limit(too_large)
-        reach = f" (the limit on this card is {format_seconds(limit[np.searchsorted(counts, corpus.tokens[too_large])].max())})"
-        self._drop_for_length("cannot_fit", too_large, "cannot fit even alone" + reach * bool(limit.any()), "Chunk")
+        card_limit = limit[np.searchsorted(counts, corpus.tokens[too_large])].max()
+        reach = f" (the limit on this card is {format_seconds(card_limit)})" if card_limit else ""
+        self._drop_for_length("cannot_fit", too_large, "cannot fit even alone" + reach, "Chunk")
         summary = f"at least as long as a cut that cannot fit ({format_seconds(plain_limit)})"
         self._drop_for_length("past_length_limit", corpus.seconds >= plain_limit, summary, "Chunk")
         return self

@@ -58,6 +58,18 @@ def best_flags(
     return _best(trials, capacity, keep, most_duration)
 
 
+def strict_flags(lengths: Lengths, capacity: Capacity, keep: KeepRule, most_duration: float) -> StockLevel | None:
+    """Level 1 for a recipe whose flags choose SimpleCutSampler. Few pass it ``drop_last``, so none is assumed."""
+    settings = SamplerSettings(sampler="simple", max_duration=1, world_size=capacity.budget.world_size)
+    envelope = Envelope(lengths, capacity, (), strict=True)
+    duration = int(min(envelope.safe_max_duration(settings), most_duration, capacity.max_batch_seconds or np.inf))
+    if duration < 1:
+        return None
+    settings = structs.replace(settings, max_duration=duration)
+    # Its batches are on average those of one bucket.
+    return _level(Envelope(lengths, capacity, ()), settings, capacity, keep, envelope.corners(settings))
+
+
 def safe_for_validation(lengths: Lengths, capacity: Capacity, bins: Bins) -> int:
     """The largest ``max_duration`` for a recipe's validation sampler, which never drops its last batches."""
     settings = SamplerSettings(max_duration=1, world_size=capacity.budget.world_size)
@@ -146,9 +158,11 @@ def _batches(envelope: Envelope, settings: SamplerSettings) -> np.ndarray:
     return np.maximum(envelope.spans.cuts / sizes + last_batch, 1)
 
 
-def _level(envelope: Envelope, settings: SamplerSettings, capacity: Capacity, keep: KeepRule) -> StockLevel:
+def _level(
+    envelope: Envelope, settings: SamplerSettings, capacity: Capacity, keep: KeepRule, worst: Iterable[Shape] = ()
+) -> StockLevel:
     spans, batches = envelope.spans, _batches(envelope, settings)
-    corners = keep.bound(envelope.corners(settings))
+    corners = keep.bound(worst or envelope.corners(settings))
     padded = envelope.lengths.expected_longest(spans.first, spans.stop, spans.cuts / batches)
     lost = envelope.lost_share(settings)
     outlook = forecast(capacity, corners, batches, spans.cuts, spans.audio, padded, spans.tokens, lost)

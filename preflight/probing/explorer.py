@@ -123,7 +123,7 @@ class Explorer:
         share: float,
         enough: float,
     ) -> Shape | None:
-        """Grow a size from 1 towards ``end``, until a step adds ``enough`` of the goal. Returns the largest that ran."""
+        """Grow a size from 1 towards ``end``, until a step adds ``enough`` of the goal. Returns the largest run."""
         sizes, peaks = [0.0], [float(self.resident_bytes)]
         failed, bisections = np.inf, 0
         for _ in range(10):

@@ -63,4 +63,5 @@ def describe_model(workload: Workload, snapshot: Snapshot, device: torch.device)
         accumulation_steps=workload.accumulation_steps,
         buckets_measured=wrapped and device.type == "cuda",  # the CPU meter does not see DDP's buckets
         is_stand_in=workload.is_stand_in,
+        recipe=workload.recipe,
     )

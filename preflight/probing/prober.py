@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 import torch
 from msgspec import structs
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from preflight.errors import InputError, PreflightError
@@ -68,6 +69,20 @@ def probing(workload: Workload, meter: Meter, title: str, progress: bool) -> Ite
             for item in workload.state:
                 prober.adopt(item)
         yield prober
+        prober.finish()
+
+
+def isolate(snapshot: Snapshot, modules: list[torch.nn.Module]) -> None:
+    """Until the snapshot is restored, the modules skip no layer at random and wait for no other rank."""
+    for module in modules:
+        if isinstance(module, DistributedDataParallel):
+            # Without collectives in a step, a rank that runs out of memory leaves no other waiting.
+            snapshot.set(module, "require_backward_grad_sync", False)
+            snapshot.set(module, "require_forward_param_sync", False)
+        for owner in (module, getattr(module, "config", None)):
+            for name in ("layerdrop", "layer_drop"):
+                if isinstance(getattr(owner, name, None), float):
+                    snapshot.set(owner, name, 0.0)
 
 
 class Prober:
@@ -81,6 +96,7 @@ class Prober:
         self.notes: list[str] = []
         self._snapshot, self._bar = snapshot, bar
         self._calls_per_step = 1
+        self._small_shape: Shape | None = None
         self._optimizer_calls: list[int] = []  # the calls in which an optimizer stepped
         self._searched: set[bool] = set()  # whether training, and validation, were watched for unlisted modules
 
@@ -91,15 +107,7 @@ class Prober:
         known = len(self._snapshot.modules)
         with self.meter.paused():
             self._snapshot.add(value)
-        for module in self._snapshot.modules[known:]:
-            if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-                # Without collectives in a step, a rank that runs out of memory leaves no other waiting.
-                self._snapshot.set(module, "require_backward_grad_sync", False)
-                self._snapshot.set(module, "require_forward_param_sync", False)
-            for owner in (module, getattr(module, "config", None)):
-                for name in ("layerdrop", "layer_drop"):
-                    if isinstance(getattr(owner, name, None), float):
-                        self._snapshot.set(owner, name, 0.0)
+        isolate(self._snapshot, self._snapshot.modules[known:])
 
     def on_optimizer_step(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
         self.adopt(optimizer)
@@ -120,7 +128,7 @@ class Prober:
 
     def warm_up(self, shape: Shape) -> Outcome:
         """Step until the optimizer has its state. Returns the last step, which is a valid measurement."""
-        calls = self._optimizer_calls
+        calls, self._small_shape = self._optimizer_calls, shape
         for count in range(1, MAX_WARM_UP_STEPS + 1):
             outcome = self.run(shape)
             if outcome.status == "oom":
@@ -140,6 +148,16 @@ class Prober:
         del gradients
         self.resident_bytes = max(0, *ranks.gather(resident))
         return outcome if self._calls_per_step == 1 else self.run(shape)
+
+    def finish(self) -> None:
+        """DDP remembers which parameters unsynchronised steps used, and fails in the next step that leaves one of
+        them out. A synchronised step clears that."""
+        wrappers = [module for module in self._snapshot.modules if isinstance(module, DistributedDataParallel)]
+        tracking = [module for module in wrappers if module.find_unused_parameters]
+        for module in tracking:
+            module.require_backward_grad_sync = True
+        if tracking and self._small_shape is not None:
+            self.raise_failure(self.run(self._small_shape))
 
     def _require_real_step(self) -> None:
         tensors, device = inventory.parameters(self._snapshot), self.meter.device

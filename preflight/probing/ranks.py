@@ -16,6 +16,10 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
 def gather(value: Value) -> list[Value]:
     """Every rank's value, on every rank."""
     values = [value] * world_size()
@@ -37,9 +41,9 @@ def together() -> Iterator[None]:
     except Exception as error:
         gather(f"{type(error).__name__}: {error}")
         raise
-    for rank, failure in enumerate(gather("")):
+    for number, failure in enumerate(gather("")):
         if failure:
-            raise PreflightError(f"Rank {rank} failed with {failure}")
+            raise PreflightError(f"Rank {number} failed with {failure}")
 
 
 def connect(device: torch.device) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from preflight.errors import InputError
 from preflight.memory.limits import Limits
+from preflight.memory.profile import Recipe
 from preflight.memory.shape import Shape
 
 Step = Callable[[Shape], Any]
@@ -38,6 +39,7 @@ class Workload:
     name: str = "your model"
     settings: Mapping[str, Any] = field(default_factory=dict)
     is_stand_in: bool = False
+    recipe: Recipe | None = None  # set for icefall recipes
 
     def __post_init__(self) -> None:
         if not callable(self.train_step) or not (self.eval_step is None or callable(self.eval_step)):

@@ -9,6 +9,7 @@ import textwrap
 from msgspec import Struct
 
 from preflight.memory.limits import ROUND_HALF_UP
+from preflight.memory.profile import Recipe
 from preflight.planning.keep import KeepRule
 from preflight.planning.plan import Plan
 from preflight.planning.settings import CLASS_NAMES, SamplerSettings
@@ -33,42 +34,56 @@ def snippets(report: ScanReport) -> list[Snippet]:
     if plan.budget.allocator == "expandable_segments":
         setting = "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
         found.append(Snippet("allocator", "The allocator that this was measured with:", setting))
-    code = filter_code("cuts", plan.keep, plan.token_unit)
+    cuts = "train_cuts" if plan.profile.model.recipe else "cuts"
+    code = filter_code(cuts, plan.keep, plan.token_unit)
     dev = plan.validation
     if dev is not None and report.dev is not None and dev.kept_cuts < len(report.dev):
         code += "\n" + filter_code("dev_cuts", dev.keep, plan.token_unit)
     found.append(Snippet("filter", "For levels 1 and 2, in place of the recipe's own filter:", code))
     if plan.flags is not None:
         order = "CutSet.mux with seed 0" if report.corpus.is_mix else "this manifest order"
-        found.append(Snippet("flags", f"Level 1 (holds for {order}):", flags(plan.flags.settings)))
-    found.append(Snippet("arguments", "Level 2:", sampler_call(plan.arguments.settings)))
+        found.append(
+            Snippet("flags", f"Level 1 (holds for {order}):", flags(plan.flags.settings, plan.profile.model.recipe))
+        )
+    found.append(Snippet("arguments", "Level 2:", sampler_call(plan.arguments.settings, cuts)))
     saved = "" if report.plan_path else " (run again with --save-plan plan.json)"
     load = f"plan = preflight.Plan.from_file({report.plan_path or 'plan.json'!r})"
     needs_tokenizer = plan.token_unit != CHARACTERS and plan.token_unit.path is None
-    sampler = f"sampler = plan.sampler(cuts{', tokenizer=tokenizer' * needs_tokenizer})"
+    sampler = f"sampler = plan.sampler({cuts}{', tokenizer=tokenizer' * needs_tokenizer})"
     found.append(Snippet("sampler", f"Level 3{saved}:", f"{load}\n{sampler}"))
     return found
 
 
-def flags(settings: SamplerSettings) -> str:
-    text = f"--max-duration {settings.max_duration} --num-buckets {settings.num_buckets}"
-    return text + f" --drop-last {int(settings.drop_last)}"
+def flags(settings: SamplerSettings, recipe: Recipe | None) -> str:
+    values = {"--max-duration": settings.max_duration}
+    if settings.sampler == "bucketing":
+        values |= {"--num-buckets": settings.num_buckets, "--drop-last": int(settings.drop_last)}
+    if recipe is None:
+        return " ".join(f"{flag} {value}" for flag, value in values.items())
+    command = shlex.join(["python", _as_path(recipe.script), *recipe.flags])
+    lines = [
+        command + " \\\n   " + "".join(f" {flag} {values[flag]}" for flag in values if flag in recipe.sampler_flags)
+    ]
+    for flag in values.keys() - recipe.sampler_flags:
+        name = flag[2:].replace("-", "_")
+        lines.append(f"# The recipe has no {flag}: set {name}={getattr(settings, name)} in its data module.")
+    return "\n".join(lines)
 
 
-def sampler_call(settings: SamplerSettings) -> str:
+def sampler_call(settings: SamplerSettings, variable: str = "cuts") -> str:
     names = ["max_duration", "max_cuts", "quadratic_duration", "drop_last", "shuffle"]
     if settings.sampler == "bucketing":
         names += ["buffer_size", "num_buckets", "duration_bins"]
     values = {name: getattr(settings, name) for name in names}
     arguments = [f"{name}={list(v) if isinstance(v, tuple) else v}" for name, v in values.items() if v is not None]
-    call = f"sampler = {CLASS_NAMES[settings.sampler]}(cuts, {', '.join(arguments)})"
+    call = f"sampler = {CLASS_NAMES[settings.sampler]}({variable}, {', '.join(arguments)})"
     return textwrap.fill(call, WIDTH, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
 
 
 def filter_code(variable: str, keep: KeepRule, unit: TokenUnit) -> str:
     """Plain Python that keeps exactly what the rule keeps."""
     low, high = keep.min_cut_seconds, keep.max_cut_seconds
-    name = f"keep_{variable.removesuffix('s')}"
+    name = "keep_dev_cut" if variable == "dev_cuts" else "keep_cut"
     lines = [f"def {name}(c):"]
     conditions = [f"{low!r} <= c.duration <= {high!r}"]
     if keep.drops_by_tokens or keep.drops_by_frames:

@@ -1,7 +1,7 @@
 """Printing to a terminal. Text is never read as markup, and control characters are spelled out."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 from rich.text import Text
@@ -36,6 +36,15 @@ class Screen:
         shown = Text(wrapped)
         shown.stylize(style, len(indent), len(indent) + len(printable(lead)))
         self._console.print(shown)
+
+    def paragraphs(self, paragraphs: Iterable[tuple[str, str]]) -> None:
+        """Pairs of a lead and a text; the lead ``code`` marks text to paste."""
+        styles = {"Safe:": "bold green", "Unsafe:": "bold red", "Stand-in:": "bold yellow"}
+        for lead, text in paragraphs:
+            if lead == "code":
+                self.code(text)
+            else:
+                self.paragraph(text, lead, styles.get(lead, "bold"), hang="  ")
 
     def code(self, code: str) -> None:
         for line in code.split("\n"):

@@ -14,7 +14,7 @@ RESUME_WARNING = (
 
 
 def paragraphs(verdict: Verdict) -> Iterator[tuple[str, str]]:
-    """Pairs of a lead and a text; the lead ``code`` marks text to paste."""
+    """For Screen.paragraphs."""
     if verdict.profile.model.is_stand_in:
         yield "Stand-in:", wording.stand_in_warning(verdict.profile)
     source = "" if verdict.confirmed else " Predicted from the profile; no batch was run."
@@ -103,13 +103,5 @@ def _filter(verdict: Verdict, nearest: Nearest, variable: str) -> Iterator[tuple
         yield "code", paste.filter_code(variable, nearest.keep, verdict.profile.token_unit)
 
 
-def print_verdict(verdict: Verdict) -> None:
-    from preflight.report.screen import Screen
-
-    screen = Screen()
-    styles = {"Safe:": "bold green", "Unsafe:": "bold red", "Stand-in:": "bold yellow"}
-    for lead, text in paragraphs(verdict):
-        if lead == "code":
-            screen.code(text)
-        else:
-            screen.paragraph(text, lead, styles.get(lead, "bold"), hang="  ")
+def as_text(verdict: Verdict) -> str:
+    return "\n".join(text if lead == "code" else f"{lead} {text}".strip() for lead, text in paragraphs(verdict))

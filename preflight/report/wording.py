@@ -69,7 +69,8 @@ def validation_sentence(plan: Plan, dev: Summary | None) -> str:
     level, longest = plan.validation.flags, dev.longest[0]
     fits = "fits" if longest.seconds == plan.validation.max_cut_seconds else "does not fit"
     peak = f" peaks at {format_bytes(level.forecast.peak_bytes)} under level 1;" if level else ":"
-    return f"Validation{peak} its longest cut, {printable(longest.id, ID_WIDTH)} ({format_seconds(dev.max_seconds)}), {fits}."
+    name = printable(longest.id, ID_WIDTH)
+    return f"Validation{peak} its longest cut, {name} ({format_seconds(dev.max_seconds)}), {fits}."
 
 
 def level_rows(plan: Plan) -> list[tuple[str, ...]]:

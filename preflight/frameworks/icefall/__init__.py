@@ -1,0 +1,1 @@
+"""icefall: recipes as workloads, the calls for train.py, and the files that a crash leaves."""

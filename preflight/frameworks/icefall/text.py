@@ -1,0 +1,88 @@
+"""A recipe's tokenizer, and text that it turns into a wanted number of tokens."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import chain, cycle, islice
+from typing import Any
+
+from preflight.corpus.tokenizers import FunctionTokenizer, SentencePiece, Tokenizer, as_tokenizer
+from preflight.errors import InputError
+
+
+def recipe_tokenizer(name: str, arguments: Mapping[str, Any]) -> tuple[Tokenizer | None, list[str]]:
+    """From the arguments of ``compute_loss``: the tokenizer, None for a recipe without text, and its symbols."""
+    for key in ("sp", "graph_compiler", "tokenizer"):
+        source = arguments.get(key)
+        if hasattr(source, "texts_to_ids"):
+            table = getattr(source, "token_table", None)
+            symbols = list(table.symbols) if table is not None else _pieces(getattr(source, "sp", None))
+            return FunctionTokenizer(_Compiled(source)), symbols
+        if source is not None:
+            return as_tokenizer(source), _pieces(source)
+    return None, []
+
+
+class _Compiled:
+    def __init__(self, graph_compiler: Any) -> None:
+        self._compiler = graph_compiler
+        self.__qualname__ = type(graph_compiler).__name__
+
+    def __call__(self, text: str) -> list[int]:
+        return self._compiler.texts_to_ids([text])[0]
+
+
+def _pieces(processor: Any) -> list[str]:
+    if not hasattr(processor, "id_to_piece"):
+        return []
+    return [processor.id_to_piece(number) for number in range(processor.get_piece_size())]
+
+
+class TextMaker:
+    def __init__(self, tokenizer: Tokenizer | None, symbols: Iterable[str]) -> None:
+        self._tokenizer = tokenizer or Tokenizer()
+        plain = (word for symbol in symbols if (word := symbol.lstrip("▁")).isalpha())
+        words = list(islice(dict.fromkeys(chain(plain, "ABab")), 500))
+        single = [word for word in words if len(self._tokenizer.encode(word)) == 1]
+        self._choices = [(single[:7], " "), (single[:7], ""), ([word for word in words if len(word) == 1][:7], "")]
+        self._made: dict[int, str] = {}
+
+    def of_length(self, tokens: int) -> str:
+        """Neighbours differ, so that CTC needs no more frames than there are tokens."""
+        if tokens not in self._made:
+            texts = (
+                joiner.join(islice(cycle(words), count))
+                for words, joiner in self._choices
+                for count in (tokens, tokens - 1, tokens + 1)  # a model of characters adds a mark at the start
+            )
+            found = next(
+                (text for text in texts if tokens <= len(self._tokenizer.encode(text)) <= max(tokens, 2)), None
+            )
+            if found is None:
+                raise InputError(
+                    f"Cannot make a text of {tokens} tokens for this tokenizer. Write a Workload; see docs/models.md."
+                )
+            self._made[tokens] = found
+        return self._made[tokens]
+
+
+@contextmanager
+def caching_words(tokenizer: Any, processor: Any) -> Iterator[None]:
+    """While scanning, make the ``sp.encode`` in a recipe's filter look words up: it is most of the filter's time."""
+    if not (isinstance(tokenizer, SentencePiece) and tokenizer.by_word) or "encode" in vars(processor):
+        yield
+        return
+    encode = processor.encode
+    by_word = {kind: lru_cache(200_000)(lambda word, kind=kind: encode(word, out_type=kind)) for kind in (int, str)}
+
+    def cached(*arguments: Any, **options: Any) -> Any:
+        if len(arguments) == 1 and type(arguments[0]) is str and list(options) == ["out_type"]:
+            if lookup := by_word.get(options["out_type"]):
+                return list(chain.from_iterable(map(lookup, arguments[0].split(" "))))
+        return encode(*arguments, **options)
+
+    processor.encode = cached
+    try:
+        yield
+    finally:
+        del processor.encode
