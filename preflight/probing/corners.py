@@ -14,7 +14,7 @@ def corpus_corners(corpus: Corpus, kept: np.ndarray, limits: Limits, most: int) 
     which tells the cost of text from that of audio."""
     step = max(len(corpus) // 100_000, 1)
     sample = np.append(np.flatnonzero(kept[::step]) * step, largest_rows(corpus.seconds, kept, 1))
-    longest = float(corpus.seconds[sample[-1]])
+    longest = max(float(corpus.seconds[sample[-1]]), limits.pads_to_seconds or 0)
     shortest = float(np.quantile(corpus.seconds[sample], 0.002, method="lower"))
     count = 1 if limits.pads_to_seconds else min(math.ceil(math.log(longest / shortest, 1.7) - 0.1) + 1, most)
     lengths = [*np.geomspace(shortest, longest, count)[:-1].tolist(), longest]

@@ -180,6 +180,8 @@ class Prober:
         """One step. ``shape`` is in the manifest's seconds; the model gets the longest that transforms can make it,
         or with ``shortened`` the shortest."""
         validation = validation and self.workload.eval_step is not None
+        if self.limits.pads_to_seconds:  # recorded as padded, so that no fit can credit a short cut with costing less
+            shape = structs.replace(shape, seconds=max(shape.seconds, self.limits.pads_to_seconds))
         seconds = shape.seconds * self.limits.shortest_factor if shortened else self.limits.longest(shape.seconds)
         own = self._run_here(shape, structs.replace(shape, seconds=seconds), validation)
         results = ranks.gather((own.status, own.measurement, f"{type(own.error).__name__}: {own.error}"))
