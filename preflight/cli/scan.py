@@ -5,36 +5,51 @@ from typing import Any
 import click
 
 from preflight.cli.job import Job, print_json, quietly
-from preflight.cli.options import POSITIVE, RecipeCommand, shared_options
-from preflight.errors import NothingFits
+from preflight.cli.options import COUNT, POSITIVE, RecipeCommand, shared_options
+from preflight.errors import InputError, NothingFits
 
 
 @click.command("scan", cls=RecipeCommand, short_help="Scan manifests, calibrate a model, and plan its batches.")
 @shared_options
 @click.option("--max-batch-seconds", type=POSITIVE, metavar="S", help="Cap the padded audio of a batch.")
 @click.option("--save-plan", metavar="FILE", help="Write the plan, for plan.sampler and preflight fix.")
-def command(max_batch_seconds: float | None, save_plan: str | None, **shared: Any) -> None:
+@click.option("--effective-batch-size", type=COUNT, metavar="N", help="For hf: models, clips an update on all GPUs.")
+@click.option("--save-nemo", metavar="FILE", help="Write the plan as NeMo's train_ds settings, in YAML.")
+def command(
+    max_batch_seconds: float | None,
+    save_plan: str | None,
+    effective_batch_size: int | None,
+    save_nemo: str | None,
+    **shared: Any,
+) -> None:
     """Scan manifests and, given a device or a profile, plan the largest batches that never run out of memory.
 
-    MANIFEST is a lhotse cut manifest (.jsonl, .json or .yaml, gzipped or not), a Shar folder, or - for stdin.
+    MANIFEST is a lhotse cut manifest (.jsonl, .json or .yaml, gzipped or not), a Shar folder, or - for stdin. It can
+    also be lhotse recordings followed by supervisions, a NeMo manifest, a Kaldi data folder, a saved Hugging Face
+    dataset, Parquet files, or a folder of audio.
     """
     from preflight.report.scan_report import ScanReport
 
     job = Job(**shared)
     job.require_plan({"--save-plan": save_plan, "--max-batch-seconds": max_batch_seconds})
-    job.require_writable(save_plan)
+    job.require_plan({"--save-nemo": save_nemo, "--effective-batch-size": effective_batch_size})
+    job.require_writable(save_plan, save_nemo)
     plan = failure = None
     with quietly():
         corpus, dev = job.scan()
         limits = job.workload and job.workload.effective_limits
         try:
-            plan = _plan(job, corpus, dev, max_batch_seconds)
+            plan = _plan(job, corpus, dev, max_batch_seconds, effective_batch_size)
         except NothingFits as error:
             failure = str(error)
     if plan is not None and job.save_profile:
         plan.profile.to_file(job.save_profile)
     if plan is not None and save_plan:
         plan.to_file(save_plan)
+    if plan is not None and save_nemo:
+        from preflight.frameworks.nemo import save_nemo_yaml
+
+        save_nemo_yaml(plan, save_nemo)
 
     report = ScanReport(corpus, plan, dev, limits, save_plan, failure)
     if job.as_json:
@@ -49,7 +64,7 @@ def command(max_batch_seconds: float | None, save_plan: str | None, **shared: An
         raise click.exceptions.Exit(NothingFits.exit_code)
 
 
-def _plan(job: Job, corpus: Any, dev: Any, max_batch_seconds: float | None) -> Any:
+def _plan(job: Job, corpus: Any, dev: Any, max_batch_seconds: float | None, effective: int | None) -> Any:
     options = {
         "dev": dev,
         "world_size": job.world_size,
@@ -57,12 +72,20 @@ def _plan(job: Job, corpus: Any, dev: Any, max_batch_seconds: float | None) -> A
         "max_cut_seconds": job.max_cut_seconds,
         "max_batch_seconds": max_batch_seconds,
     }
+    model: Any = job.saved_profile or job.workload
+    if effective is not None and model.limits.trainer is None:
+        raise InputError("--effective-batch-size is for an hf: model. For another, give --accumulation-steps.")
     if job.saved_profile is not None:
         from preflight.planning.planner import plan
+        from preflight.planning.trainer import with_effective_batch_size
 
-        return plan(corpus, job.saved_profile, job.memory, **options)
+        return plan(corpus, with_effective_batch_size(job.saved_profile, effective), job.memory, **options)
     if job.device is None or job.workload is None:
         return None
+    if model.limits.trainer is not None:
+        from preflight.frameworks.hf.pipeline import run as run_for_trainer
+
+        return run_for_trainer(corpus, model, job.memory, effective_batch_size=effective, **options)
     from preflight.pipeline import run
 
     return run(corpus, job.workload, job.device, job.memory, **options)

@@ -1,4 +1,4 @@
-"""What counts as a token: characters, SentencePiece pieces, or whatever a function returns."""
+"""What counts as a token: characters, SentencePiece pieces, Hugging Face labels, or whatever a function returns."""
 
 from __future__ import annotations
 
@@ -103,13 +103,25 @@ class FunctionTokenizer(Tokenizer):
 
 
 def as_tokenizer(source: Any) -> Tokenizer:
-    """``None`` for characters, a SentencePiece file or processor, or a function from text to a list of tokens."""
+    """``None`` for characters, a SentencePiece file or processor, a Hugging Face tokenizer (its name, folder or
+    object, or a processor that holds one), or a function from text to a list of tokens."""
+    from preflight.corpus import hf_tokenizers
+
     if source is None:
         return Tokenizer()
     if isinstance(source, Tokenizer):
         return source
     if isinstance(source, str | os.PathLike):
-        return _load(Path(source))
+        name = os.fspath(source)
+        if not (os.path.isdir(name) or name.endswith(".json") or hf_tokenizers.is_hub_name(name)):
+            return _load(Path(source))
+        if name.endswith(".json") and not os.path.exists(name):
+            raise InputError(f"{name}: no such file. Check the path.")
+        if (loaded := hf_tokenizers.load(name)) is None:
+            raise InputError(f"{name}: it holds no Hugging Face tokenizer. For SentencePiece, name the .model file.")
+        return loaded
+    if hasattr(inner := getattr(source, "tokenizer", source), "convert_tokens_to_ids"):
+        return hf_tokenizers.from_object(inner)
     if hasattr(source, "serialized_model_proto"):
         return SentencePiece(source.serialized_model_proto())
     function = getattr(source, "encode", source)
@@ -120,7 +132,10 @@ def as_tokenizer(source: Any) -> Tokenizer:
 
 def tokenizer_for(unit: TokenUnit, given: Any, owner: str) -> Tokenizer:
     """The tokenizer that ``owner`` was made with: the one given, or else the one at the recorded path."""
-    tokenizer = as_tokenizer(unit.path if given is None and unit.path and os.path.exists(unit.path) else given)
+    on_hub = unit.fingerprint.startswith("hf:") and not os.path.isabs(unit.path or "")
+    tokenizer = as_tokenizer(
+        unit.path if given is None and unit.path and (on_hub or os.path.exists(unit.path)) else given
+    )
     unit.require(tokenizer.unit, owner, "this run")
     return tokenizer
 

@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 
 from preflight.errors import InputError
 from preflight.memory.shape import Amount, PositiveAmount, PositiveCount
+from preflight.memory.trainer_setup import TrainerSetup
 
 ROUND_HALF_UP = 0.500001  # as lhotse counts frames, though 1.005 * 100 is a little under 100.5
 
@@ -44,6 +45,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     longest_factor: PositiveAmount = 1.0  # transforms can multiply a cut's length by this much...
     shortest_factor: PositiveAmount = 1.0  # ...or by this little...
     extra_seconds: Amount = 0.0  # ...and then add this
+    trainer: TrainerSetup | None = None  # set where a Hugging Face Trainer makes the batches
 
     def __post_init__(self) -> None:
         if not 0 < self.shortest_factor <= 1 <= self.longest_factor < 1e6 or not self.extra_seconds >= 0:

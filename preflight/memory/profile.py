@@ -11,6 +11,7 @@ from preflight.errors import ProfileMismatch
 from preflight.memory.curve import Curve
 from preflight.memory.limits import Limits
 from preflight.memory.shape import Count, PositiveCount
+from preflight.memory.trainer_setup import Remedy
 from preflight.token_unit import TokenUnit
 
 Allocator = Literal["default", "expandable_segments"]
@@ -73,6 +74,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     steps: Count = 0  # run to measure it
     ooms: Count = 0  # provoked on the way
     notes: tuple[str, ...] = ()
+    remedies: tuple[Remedy, ...] | None = None  # measured for a Trainer when little fits
 
     def __repr__(self) -> str:
         return f"Profile({self.model.name} on {self.device.name}, {self.steps} steps)"
@@ -83,6 +85,8 @@ class Profile(Struct, frozen=True, kw_only=True):
         Too few frames for a transcript spoil a loss but crash nothing, so they never shrink a dev set.
         """
         limits = structs.replace(self.limits, frames=None)
+        if limits.trainer is not None and self.validation is not None:
+            limits = structs.replace(limits, min_cut_seconds=limits.trainer.min_eval_seconds)
         return structs.replace(self, train=self.validation or self.train, validation=None, limits=limits)
 
     def require_model(self, fingerprint: str, name: str) -> None:

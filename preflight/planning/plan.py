@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from msgspec import Meta, Struct
 
 from preflight import files
+from preflight.corpus.corpus import Corpus
 from preflight.corpus.findings import Finding
 from preflight.memory.budget import Budget
 from preflight.memory.profile import Profile
 from preflight.memory.shape import Amount, Count, PositiveAmount, Shape
+from preflight.planning import trainer
 from preflight.planning.buckets import Bucket
 from preflight.planning.forecast import Forecast
 from preflight.planning.keep import KeepRule
@@ -18,6 +20,7 @@ from preflight.planning.stock import StockLevel
 from preflight.token_unit import TokenUnit
 
 if TYPE_CHECKING:
+    from preflight.frameworks.batch_sampler import PlanBatchSampler
     from preflight.frameworks.sampler import PlanSampler
 
 
@@ -94,7 +97,8 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     def corners(self) -> tuple[Shape, ...]:
         """The worst shapes of all three levels. Every batch is within one of them."""
         stock = [shape for level in (self.flags, self.arguments) if level for shape in level.corners]
-        return tuple(dict.fromkeys([*(bucket.shape for bucket in self.buckets), *stock]))
+        fixed = trainer.worst_batches(self) if self.profile.limits.trainer else ()
+        return tuple(dict.fromkeys([*(bucket.shape for bucket in self.buckets), *stock, *fixed]))
 
     @property
     def extrapolates(self) -> bool:
@@ -120,6 +124,38 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
         from preflight.frameworks.sampler import PlanSampler
 
         return PlanSampler(self, cuts, shuffle, seed, world_size, rank, tokenizer, max_batch_seconds)
+
+    def batch_sampler(
+        self,
+        dataset: Any,
+        shuffle: bool = True,
+        seed: int = 0,
+        world_size: int | None = None,
+        rank: int | None = None,
+        tokenizer: Any = None,
+    ) -> PlanBatchSampler:
+        """Level 3, for ``DataLoader(dataset, batch_sampler=...)``.
+
+        :param dataset: anything that :func:`preflight.scan` reads, or its corpus, with rows in the dataset's order.
+        """
+        from preflight.frameworks.batch_sampler import PlanBatchSampler
+        from preflight.pipeline import scan_like
+
+        if tokenizer is not None:
+            from preflight.corpus.scanner import scan
+
+            dataset = dataset if isinstance(dataset, Corpus) else scan(dataset, tokenizer=tokenizer)
+        return PlanBatchSampler(self, scan_like(self.profile, dataset), shuffle, seed, world_size, rank)
+
+    def for_trainer(self) -> trainer.TrainerAnswer:
+        """For a Hugging Face model: ``.arguments`` for ``TrainingArguments``, and the figures behind them."""
+        return trainer.answer(self)
+
+    def for_nemo(self) -> dict[str, Any]:
+        """Level 3, as settings to merge into a NeMo configuration."""
+        from preflight.frameworks.nemo import nemo_settings
+
+        return nemo_settings(self)
 
     def to_file(self, path: files.PathLike) -> None:
         files.save(path, "plan", self)

@@ -18,6 +18,7 @@ def scan_json(report: ScanReport) -> dict[str, Any]:
             "findings": report.findings,
             "dev": report.dev and {"corpus": report.dev_summary, "findings": report.dev_findings},
             "plan": report.plan and _plan_json(report.plan),
+            "trainer": report.plan and report.plan.profile.limits.trainer and report.plan.for_trainer(),
             "failure": report.failure,
             "paste": {snippet.name: snippet.code for snippet in paste.snippets(report)},
             "fix": advice and advice[1],

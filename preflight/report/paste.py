@@ -13,6 +13,7 @@ from preflight.memory.profile import Recipe
 from preflight.planning.keep import KeepRule
 from preflight.planning.plan import Plan
 from preflight.planning.settings import CLASS_NAMES, SamplerSettings
+from preflight.report import hf
 from preflight.report.scan_report import ScanReport
 from preflight.token_unit import CHARACTERS, TokenUnit
 
@@ -34,6 +35,8 @@ def snippets(report: ScanReport) -> list[Snippet]:
     if plan.budget.allocator == "expandable_segments":
         setting = "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
         found.append(Snippet("allocator", "The allocator that this was measured with:", setting))
+    if plan.profile.limits.trainer:
+        return found + [Snippet(*parts) for parts in hf.snippets(plan, report.plan_path)]
     cuts = "train_cuts" if plan.profile.model.recipe else "cuts"
     code = filter_code(cuts, plan.keep, plan.token_unit)
     dev = plan.validation

@@ -8,7 +8,7 @@ from preflight.memory.budget import Budget
 from preflight.memory.profile import Profile
 from preflight.planning.forecast import Forecast
 from preflight.planning.plan import Plan
-from preflight.report import paste
+from preflight.report import hf, paste
 from preflight.report.scan_report import ScanReport
 from preflight.units import format_audio, format_bytes, format_seconds, plural, printable
 
@@ -33,10 +33,11 @@ def subject(profile: Profile, budget: Budget) -> str:
 def plan_headline(plan: Plan) -> tuple[str, str]:
     """A word or two for the state, and the sentence that follows it."""
     what = subject(plan.profile, plan.budget)
+    answer = f" {hf.answer_sentences(plan)}" if plan.profile.limits.trainer else ""
     if plan.confirmed:
-        return "Confirmed plan", f"{what}. Its worst batches ran ({plural(plan.profile.steps, 'step')} in all)."
+        return "Confirmed plan", f"{what}. Its worst batches ran ({plural(plan.profile.steps, 'step')} in all).{answer}"
     reach = " It reaches past the probed range." if plan.extrapolates else ""
-    return "Plan, not confirmed", f"{what}, predicted from the profile; no batch was run.{reach}"
+    return "Plan, not confirmed", f"{what}, predicted from the profile; no batch was run.{reach}{answer}"
 
 
 def kept_sentence(plan: Plan, cuts: int, total_seconds: float) -> str:
@@ -64,6 +65,8 @@ def budget_sentences(budget: Budget) -> list[str]:
 
 
 def validation_sentence(plan: Plan, dev: Summary | None) -> str:
+    if plan.profile.limits.trainer:
+        return hf.evaluation_sentence(plan, dev)
     if plan.validation is None or dev is None:
         return "Validation is unchecked: recipes run it with the same max_duration, so pass --dev."
     level, longest = plan.validation.flags, dev.longest[0]
@@ -87,6 +90,8 @@ def level_rows(plan: Plan) -> list[tuple[str, ...]]:
             f"≤{outlook.lost_share:.1%}" if outlook.lost_share else "none",
         )
 
+    if plan.profile.limits.trainer:
+        return [hf.level_row(plan), row("batch sampler", plan.forecast)]
     return [
         row("1 flags", plan.flags and plan.flags.forecast),
         row("2 lhotse arguments", plan.arguments.forecast),
@@ -114,6 +119,8 @@ def finding_sentences(found: Finding, examples: int = 2) -> tuple[str, str]:
 
 def price_sentence(plan: Plan) -> str | None:
     """The tighter limits that gain something, or else the cheapest."""
+    if plan.profile.limits.trainer:
+        return hf.price_sentence(plan)
     flags = plan.flags.forecast.audio_per_step_seconds if plan.flags else 0.0
     sampler = plan.forecast.audio_per_step_seconds
     offers = []

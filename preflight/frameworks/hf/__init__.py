@@ -1,0 +1,1 @@
+"""Hugging Face transformers models, trained as the ``Trainer`` trains them."""

@@ -1,0 +1,66 @@
+"""How a Hugging Face ``Trainer`` was set up when it was measured, as plain values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import Struct
+
+from preflight.memory.shape import Amount, Count, PositiveCount, Shape
+
+Arguments = dict[str, bool | int | str]
+
+
+class ClipBytes(Struct, frozen=True, kw_only=True):
+    """The size of a tensor that has a row for each clip."""
+
+    fixed: Amount = 0.0
+    per_second: Amount = 0.0
+    per_token: Amount = 0.0
+
+    def of(self, shape: Any) -> int:
+        return int(shape.cuts * (self.fixed + self.per_second * shape.seconds + self.per_token * shape.tokens))
+
+
+class TrainerSetup(Struct, frozen=True, kw_only=True):
+    precision: str = "fp32"
+    checkpointing: bool = False
+    optimizer: str | None = None  # the Trainer's name for it; None for one that the user built
+    frozen: str | None = None  # the model's method that froze its encoder
+    beams: Count = 0  # above 0, evaluation generates
+    is_seq2seq: bool = False
+    effective_batch_size: PositiveCount | None = None
+    holds_gradients: bool = False  # steps were measured with an earlier batch's gradients alive
+    min_eval_seconds: Amount = 0.0  # evaluation masks no frames, so it takes shorter clips than training
+    inputs: ClipBytes = ClipBytes()
+    outputs: ClipBytes = ClipBytes()  # what evaluation stores for compute_metrics
+    # In the words of the transformers that was measured.
+    checkpointing_argument: str = "gradient_checkpointing"
+    sampling_arguments: Arguments = {}
+    transformers_version: str = ""
+
+    def __repr__(self) -> str:
+        """The choices that change a step's memory, and so a profile's fingerprint."""
+        choices = [self.precision, self.optimizer or "your optimizer"]
+        choices += ["gradient checkpointing"] * self.checkpointing
+        choices += [self.frozen.replace("freeze", "frozen").replace("_", " ")] if self.frozen else []
+        return ", ".join(choices + [f"{self.beams} beams"] * (self.beams > 1))
+
+
+class Remedy(Struct, frozen=True):
+    """A change of setup, and the largest batch that was found to fit with it."""
+
+    name: str
+    clip: Shape
+    batch_size: Count
+    clips_per_second: Amount = 0.0
+    failure: str | None = None  # why it could not be measured
+
+    def __str__(self) -> str:
+        return f"{self.name}: " + (f"failed with {self.failure}" if self.failure else f"{self.batch_size or 'none'}")
+
+
+def ranking(remedies: tuple[Remedy, ...]) -> str:
+    if not remedies:
+        return "Checkpointing, mixed precision, freezing and a light optimizer are all in use or do not apply."
+    return f"The batch size measured with each remedy, best first: {'; '.join(map(str, remedies))}."

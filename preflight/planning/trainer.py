@@ -1,0 +1,160 @@
+"""A plan in the ``Trainer``'s terms: one batch size, which must hold for the longest clip and the longest labels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from msgspec import Struct, structs
+
+from preflight.errors import InputError
+from preflight.memory.profile import Profile
+from preflight.memory.shape import Shape
+from preflight.memory.trainer_setup import Arguments, TrainerSetup
+from preflight.planning.capacity import Capacity
+from preflight.planning.forecast import peak_bytes
+from preflight.planning.keep import Ceiling, KeepRule
+
+if TYPE_CHECKING:
+    from preflight.planning.plan import Plan
+
+
+class TrainerAnswer(Struct, frozen=True, kw_only=True):
+    arguments: Arguments
+    largest_batch_size: int  # before it is rounded down to divide the effective batch
+    effective_batch_size: int
+    worst_batch: Shape
+    peak_bytes: int  # upper bounds, with the batches that the Trainer fetches ahead
+    worst_eval_batch: Shape
+    eval_peak_bytes: int
+    stored_output_bytes: int | None  # on the card without eval_accumulation_steps; None without a dev set
+    keep: KeepRule
+    eval_keep: KeepRule
+
+
+def setup_of(plan: Plan) -> TrainerSetup:
+    if plan.profile.limits.trainer is None:
+        raise InputError(f"The plan is for {plan.profile.model.name}. TrainingArguments need a plan of an hf: model.")
+    return plan.profile.limits.trainer
+
+
+def with_effective_batch_size(profile: Profile, size: int | None) -> Profile:
+    if size is None or profile.limits.trainer is None:
+        return profile
+    setup = structs.replace(profile.limits.trainer, effective_batch_size=size)
+    return structs.replace(profile, limits=structs.replace(profile.limits, trainer=setup))
+
+
+def accumulation_bytes(plan: Plan) -> int:
+    """What the gradients of earlier batches add, unless the measurements or the budget have them already."""
+    setup, model = plan.profile.limits.trainer, plan.profile.model
+    return 0 if model.accumulation_steps > 1 or (setup and setup.holds_gradients) else model.gradient_bytes
+
+
+def answer(plan: Plan) -> TrainerAnswer:
+    setup, ranks = setup_of(plan), plan.budget.world_size
+    largest, size, steps = training_sizes(plan, plan.keep)
+    worst = _worst(plan.keep, size)
+    # Evaluation runs while a step's batches are alive, and each rank gathers the outputs of all.
+    held = (steps + 1) * setup.inputs.of(worst)
+    dev = plan.validation or plan
+    evaluation = Capacity(plan.profile.for_validation(), plan.budget)
+
+    def eval_peak(cuts: int) -> int:
+        batch = _worst(dev.keep, cuts)
+        gathered = (ranks > 1) * (ranks + 1) * setup.outputs.of(batch)
+        return _peak(evaluation, dev.keep, cuts) + held + setup.inputs.of(batch) + gathered
+
+    most = min(int(evaluation.by_memory(dev.max_cut_seconds, dev.keep.max_cut_tokens)), _most_cuts(dev))
+    eval_size = _largest(lambda cuts: eval_peak(cuts) <= plan.budget.usable_bytes, most)
+    arguments: Arguments = {
+        "per_device_train_batch_size": size,
+        "gradient_accumulation_steps": steps,
+        "per_device_eval_batch_size": eval_size,
+        "eval_accumulation_steps": 1,
+        **setup.sampling_arguments,
+    }
+    arguments |= {"predict_with_generate": True} if setup.beams else {}
+    arguments |= {"generation_num_beams": setup.beams} if setup.beams > 1 else {}
+    arguments |= {setup.precision: True} if setup.precision != "fp32" else {}
+    arguments |= {setup.checkpointing_argument: True} if setup.checkpointing else {}
+    arguments |= {"optim": setup.optimizer} if setup.optimizer else {}
+    return TrainerAnswer(
+        arguments=arguments,
+        largest_batch_size=largest,
+        effective_batch_size=size * steps * ranks,
+        worst_batch=worst,
+        peak_bytes=_training_peak(plan, plan.keep, size, steps),
+        worst_eval_batch=_worst(dev.keep, eval_size),
+        eval_peak_bytes=eval_peak(eval_size),
+        # Every append copies the whole store.
+        stored_output_bytes=plan.validation and 2 * setup.outputs.of(_worst(dev.keep, dev.kept_cuts)),
+        keep=_as_filter(plan),
+        eval_keep=_as_filter(plan.validation) if plan.validation else structs.replace(_as_filter(plan), frames=None),
+    )
+
+
+def worst_batches(plan: Plan) -> tuple[Shape, ...]:
+    return plan.keep.bound([_worst(plan.keep, training_sizes(plan, plan.keep)[0])])
+
+
+def training_sizes(plan: Plan, keep: KeepRule) -> tuple[int, int, int]:
+    """The largest batch size that fits, the one to use, and its accumulation steps."""
+    wanted, ranks = setup_of(plan).effective_batch_size, plan.budget.world_size
+    capacity = Capacity(plan.profile, plan.budget, plan.request.max_batch_seconds)
+    most = min(int(capacity(keep.max_cut_seconds, keep.max_cut_tokens)), _most_cuts(plan))
+    each = wanted and math.ceil(wanted / ranks)
+
+    def steps_for(cuts: int) -> int:
+        return math.ceil(each / cuts) if each else plan.profile.model.accumulation_steps
+
+    def fits(cuts: int) -> bool:
+        return _training_peak(plan, keep, cuts, steps_for(cuts)) <= plan.budget.usable_bytes
+
+    # Accumulating costs memory, so a size that needs none can fit where a smaller one does not.
+    largest = _largest(fits, most, each if each and each <= most and fits(each) else 1)
+    if not each:
+        return largest, largest, steps_for(largest)
+    size = max(cuts for cuts in range(1, min(largest, each) + 1) if each % cuts == 0)
+    if 2 * size <= min(largest, each):  # too much speed to give for the exact number
+        size = math.ceil(each / steps_for(largest))
+    return largest, size, steps_for(size)
+
+
+def _training_peak(plan: Plan, keep: KeepRule, cuts: int, steps: int) -> int:
+    """The Trainer moves all the batches of an update to the card before the first runs, and its loader holds one."""
+    queued = steps * setup_of(plan).inputs.of(_worst(keep, cuts))
+    return _peak(Capacity(plan.profile, plan.budget), keep, cuts) + queued + (steps > 1) * accumulation_bytes(plan)
+
+
+def _peak(capacity: Capacity, keep: KeepRule, cuts: int) -> int:
+    return math.ceil(peak_bytes(capacity, keep.bound([_worst(keep, cuts)])).max())
+
+
+def _worst(keep: KeepRule, cuts: int) -> Shape:
+    return Shape(cuts, keep.max_cut_seconds, keep.max_cut_tokens)
+
+
+def _most_cuts(plan: Plan) -> int:
+    return max(plan.kept_cuts, *(bucket.batch_size for bucket in plan.buckets))  # a mix or a sample may repeat
+
+
+def _largest(fits: Callable[[int], bool], most: int, least: int = 1) -> int:
+    while least < most:
+        middle = (least + most + 1) // 2
+        least, most = (middle, most) if fits(middle) else (least, middle - 1)
+    return least
+
+
+def _as_filter(plan: Plan) -> KeepRule:
+    """The plan's rule, widened where that costs nothing, so that resampling cannot push a clip past a limit."""
+    limits, request, keep = plan.profile.limits.for_manifest(), plan.request, plan.keep
+    longest = min(limits.max_cut_seconds or math.inf, request.max_cut_seconds or math.inf)
+
+    def widened(ceiling: Ceiling) -> Ceiling:
+        seconds = max(math.ceil(ceiling.max_seconds * 1000 + 0.5) / 1000, limits.pads_to_seconds or 0)
+        return Ceiling(min(seconds, longest), ceiling.max_tokens)
+
+    shortest = max(limits.min_cut_seconds, request.min_cut_seconds or 0) or min(keep.min_cut_seconds, 0.001)
+    return structs.replace(keep, min_cut_seconds=shortest, ceilings=tuple(map(widened, keep.ceilings)))
