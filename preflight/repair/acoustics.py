@@ -19,18 +19,24 @@ FLOOR = -20.0  # no single frame rules a path out
 class AcousticModel:
     def __init__(self, name: str, device: str) -> None:
         import torch
-        from transformers import AutoFeatureExtractor, AutoModelForCTC, AutoTokenizer
+        from transformers import AutoFeatureExtractor, AutoModelForCTC, AutoTokenizer, logging
 
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()  # it warns of weights that only training uses
         try:
             self._extractor = AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            model = AutoModelForCTC.from_pretrained(name, trust_remote_code=False)
+            model, report = AutoModelForCTC.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
+            if any("head" in key for key in report["missing_keys"]):
+                raise ValueError("it has no trained output layer")
         except (OSError, ValueError, KeyError, TypeError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise InputError(
                 f"{name}: cannot load it as a CTC model ({cause}). Give --align the name or folder of one, "
                 "such as facebook/wav2vec2-base-960h."
             ) from None
+        finally:
+            logging.set_verbosity(verbosity)
         self._name, self._device = name, torch.device(device)
         self.sampling_rate: int = self._extractor.sampling_rate
         vocabulary = {token: n for token, n in tokenizer.get_vocab().items() if n < model.config.vocab_size}

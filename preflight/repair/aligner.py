@@ -31,6 +31,7 @@ MIN_AGREEMENT = 0.6  # of the whole supervision
 MIN_PASSAGE_AGREEMENT, PASSAGE_LETTERS = 0.5, 40
 MIN_EDGE_AGREEMENT, EDGE_LETTERS = 0.7, 8  # on each side of a split
 MAX_STRAY_LETTERS, STRAY_SECONDS = 24, 3.0  # speech that is not in the text, within so many seconds
+MAX_WILDCARD_SECONDS = 6.0  # a numeral that lasts longer has swallowed other speech
 MAX_LETTER_SECONDS = 0.6  # a word that waits longer for its next letter has borrowed one
 UNSPACED_PAUSE_SECONDS = 0.2  # without spaces, only a pause shows that two characters are in different words
 
@@ -78,7 +79,7 @@ class Aligner:
             return Fault("audio_unreadable", str(cause))
         alignment = align_letters(spellings, ids, times, scores)
         if alignment is None:
-            return Fault("poor_alignment", "the audio ends before the text")
+            return Fault("poor_alignment", "the text cannot be followed to its end")
         agreement = alignment.heard[alignment.spelled].mean()
         if agreement < MIN_AGREEMENT:
             return Fault("poor_alignment", f"the model heard {agreement:.0%} of the letters")
@@ -133,7 +134,7 @@ def align_letters(
 def _doubtful_passages(alignment: _Alignment) -> list[tuple[float, float]]:
     """Stretches in which the text has words that the audio lacks, or the audio has words that the text lacks."""
     letters = np.flatnonzero(alignment.spelled)
-    passages = []
+    passages: list[tuple[float, float]] = []
     if len(letters) >= PASSAGE_LETTERS:
         agreement = np.convolve(alignment.heard[letters], np.ones(PASSAGE_LETTERS), "valid") / PASSAGE_LETTERS
         poor = np.flatnonzero(agreement < MIN_PASSAGE_AGREEMENT)
@@ -141,6 +142,8 @@ def _doubtful_passages(alignment: _Alignment) -> list[tuple[float, float]]:
     firsts, lasts = alignment.stray_times[:-MAX_STRAY_LETTERS], alignment.stray_times[MAX_STRAY_LETTERS:]
     dense = lasts - firsts < STRAY_SECONDS
     passages += zip(firsts[dense], lasts[dense])
+    swollen = ~alignment.spelled & (alignment.ends - alignment.starts > MAX_WILDCARD_SECONDS)
+    passages += zip(alignment.starts[swollen], alignment.ends[swollen])
     joined: list[tuple[float, float]] = []
     for start, end in sorted(passages):
         if joined and start <= joined[-1][1]:

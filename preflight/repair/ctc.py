@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-BAND_STATES = 3072  # about a minute and a half of speech; a path that strays further is lost, and scores badly
-BEHIND_STATES = 1024  # of the band, behind its best state
+from preflight.units import MiB
+
+BAND_STATES = 3072  # about two minutes of speech, around the best state so far
+WIDE_BAND_BYTES = 256 * MiB  # for a second try, when the text has a passage that the audio lacks
 _CHUNK_FRAMES = 64  # the band moves between chunks
 
 
@@ -16,8 +18,14 @@ def best_path(scores: np.ndarray, columns: np.ndarray, can_skip: np.ndarray) -> 
     :param columns: the column that scores each state. Blanks and labels alternate, from a blank to a blank.
     :param can_skip: for each state, whether it may follow the state two before it.
     """
+    narrow = min(len(columns), BAND_STATES)
+    wide = min(len(columns), 4 * WIDE_BAND_BYTES // len(scores))  # two bits a state and frame
+    path = _search(scores, columns, can_skip, narrow)
+    return _search(scores, columns, can_skip, wide) if path is None and wide > narrow else path
+
+
+def _search(scores: np.ndarray, columns: np.ndarray, can_skip: np.ndarray, width: int) -> np.ndarray | None:
     states = len(columns)
-    width = min(states, BAND_STATES)
     padded = np.full(width + 2, -np.inf, np.float32)
     current, one_back, two_back = padded[2:], padded[1:-1], padded[:-2]
     current[0] = 0.0
@@ -27,7 +35,7 @@ def best_path(scores: np.ndarray, columns: np.ndarray, can_skip: np.ndarray) -> 
     low = 0
     for begin in range(0, len(scores), _CHUNK_FRAMES):
         current -= current.max()
-        shift = min(max(int(current.argmax()) - BEHIND_STATES, 0), states - width - low)
+        shift = min(max(int(current.argmax()) - width // 3, 0), states - width - low)
         if shift:
             current[:-shift], current[-shift:] = current[shift:].copy(), -np.inf
             low += shift

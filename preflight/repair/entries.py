@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from preflight.corpus.corpus import MAX_VALID_SECONDS
+from preflight.corpus.columns import is_valid
 from preflight.corpus.decoding import parse_line, to_cut
 from preflight.corpus.lines import BadLine
 from preflight.repair.words import count_words
@@ -95,7 +95,7 @@ class Entry:
 
     @property
     def has_duration(self) -> bool:
-        return 0 < self.seconds < MAX_VALID_SECONDS
+        return is_valid(self.seconds)
 
     @property
     def words(self) -> int:

@@ -77,7 +77,7 @@ def fix(
 
     with ExitStack() as stack:
         source = Manifest(manifest, stack)
-        paths = output_paths(os.fspath(output), [*source.paths, *other_inputs])
+        paths = output_paths(os.fspath(output), [*source.origins, *other_inputs])
         source.open()
         survey = take_survey(source, rules, progress)
         rules = replace(rules, median_rate=survey.median_rate)

@@ -16,15 +16,15 @@ from typing import Any
 
 from preflight.corpus import cutsets, decoding
 from preflight.corpus.lines import STDIN, BadLine, LineFile, whole_lines
-from preflight.corpus.manifests import MAX_DOCUMENT_BYTES
-from preflight.corpus.sources import manifest_paths
+from preflight.corpus.manifests import read_whole
+from preflight.corpus.sources import is_other_format, manifest_paths
 from preflight.errors import InputError
-from preflight.units import GiB
 
 SHAR_REFUSAL = (
     "this is Shar data, whose cuts are paired with their audio and features by position, so splitting or removing "
     "cuts would break it. Fix the manifest that it was exported from, and export again."
 )
+_MAKE_CUTS = "Make cuts first, for example with CutSet.from_manifests."
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,17 @@ class Manifest:
         self._stack = stack
         if isinstance(source, str | os.PathLike):
             self.name = "stdin" if source == STDIN else os.fspath(source)
+            if source != STDIN and is_other_format(self.name):
+                raise InputError(
+                    f"{self.name}: not a manifest of lhotse cuts, which is all that fix repairs. {_MAKE_CUTS}"
+                )
             self.paths = manifest_paths(os.fspath(source))
         elif isinstance(source, Iterable):
             self.name = "CutSet"
             self.paths = cutsets.backing_files(source) or []
         else:
             raise InputError(f"Cannot fix a {type(source).__name__}. Pass a manifest's path or a CutSet.")
+        self.origins = self.paths or list(_files_under(source))  # never to be overwritten
         self._source = source
         self._files: list[tuple[str, str]] = []  # a name for messages, and a path
         for path in self.paths:
@@ -108,8 +113,19 @@ class Manifest:
 def split_lines(data: bytes | memoryview) -> list[bytes]:
     """Blank lines included, so that a place in the list is a line number. Joined files may hold several BOMs."""
     data = bytes(data)
-    lines = data.splitlines()
+    lines = data.splitlines() if b"\r" in data else data.split(b"\n")  # the same, and several times faster
+    if data.endswith(b"\n") and b"\r" not in data:
+        lines.pop()
     return [line.removeprefix(codecs.BOM_UTF8) for line in lines] if codecs.BOM_UTF8[:1] in data else lines
+
+
+def _files_under(cuts: Any) -> Iterator[str]:
+    """The manifests that a lazy CutSet filters, maps or mixes."""
+    if type(cuts).__name__ == "CutSet" or type(cuts).__name__.startswith("Lazy"):
+        yield from cutsets.backing_files(cuts) or ()
+        inner = [getattr(cuts, name, None) for name in ("data", "iterator", "source")]
+        for part in [*inner, *getattr(cuts, "iterators", ())]:
+            yield from _files_under(part)
 
 
 def _refuse_shar(path: str) -> None:
@@ -128,12 +144,7 @@ def _refuse_shar(path: str) -> None:
 
 
 def _whole(pieces: Iterable[bytes]) -> str:
-    content = bytearray()
-    for piece in pieces:
-        content += piece
-        if len(content) > MAX_DOCUMENT_BYTES:
-            raise BadLine(1, f"over the limit of {MAX_DOCUMENT_BYTES // GiB} GiB for one list. Use JSON lines.")
-    return decoding.decode_text(content)
+    return decoding.decode_text(read_whole(pieces))
 
 
 def _item_lines(items: Iterable[tuple[int, Any]]) -> Iterator[bytes]:
@@ -150,7 +161,7 @@ def _item_lines(items: Iterable[tuple[int, Any]]) -> Iterator[bytes]:
 
 
 def _cut_lines(cuts: Iterable[Any]) -> Iterator[bytes]:
-    next(cutsets.records(cuts if hasattr(cuts, "data") else ()), None)  # refuses a CutSet that never ends
+    cutsets.require_finite(cuts)
     for cut in cuts:
         if not cutsets.is_cut(cut):
             raise InputError(f"Expected cuts, found a {type(cut).__name__}. Pass one manifest's path or a CutSet.")

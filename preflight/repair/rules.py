@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from preflight.corpus import findings
 from preflight.corpus.columns import SUPERVISION_TOLERANCE_SECONDS, count_repeats
@@ -140,13 +141,13 @@ def keep_rule(
     if max_tokens is not None and not max_tokens >= 1:
         raise InputError(f"--max-cut-tokens is {max_tokens}, expected a count from 1 up, such as 448.")
     base = planned or KeepRule(min_cut_seconds=0.0, ceilings=(Ceiling(NO_SECONDS_LIMIT, NO_TOKEN_LIMIT),))
-    keep = KeepRule(
+    keep = structs.replace(
+        base,
         min_cut_seconds=max(base.min_cut_seconds, float(min_seconds or 0)),
         ceilings=tuple(
             Ceiling(min(top.max_seconds, max_seconds or math.inf), min(top.max_tokens, max_tokens or NO_TOKEN_LIMIT))
             for top in base.ceilings
         ),
-        frames=base.frames,
     )
     if keep.min_cut_seconds > keep.max_cut_seconds:
         raise InputError(

@@ -169,7 +169,14 @@ class _Splitter:
         numbers = self._numbers(span)
         if not numbers:
             return Fault("no_text", format_seconds(span.last.time - span.first.time))
-        return next((self.faults[number] for number in numbers if number in self.faults), None)
+        if known := [self.faults[number] for number in numbers if number in self.faults]:
+            return known[0]
+        seconds, (tokens, repeats) = span.last.time - span.first.time, self.rules.size(self._text(span))
+        if self.rules.keep.frames and not self.rules.keep.frames.allows(seconds, tokens, repeats):
+            return Fault("too_many_tokens", f"{format_seconds(seconds)}, {tokens:,} tokens")
+        if self.long.isdisjoint(numbers) and self.rules.is_long(seconds, tokens):  # word times would not help
+            return Fault("cannot_split", "its supervisions overlap, or are too short to stand alone")
+        return None
 
 
 def _windows(entry: Entry, rules: Rules) -> list[Span]:

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from preflight.corpus.columns import Flag, to_chunk
-from preflight.corpus.corpus import MAX_VALID_SECONDS
+from preflight.corpus.columns import Flag, is_valid, to_chunk
 from preflight.corpus.decoding import decode_lines
 from preflight.corpus.lines import BadLine
+from preflight.corpus.records import Cut
 from preflight.corpus.scanner import PARALLEL_BYTES
 from preflight.corpus.tokenizers import Tokenizer
 from preflight.corpus.workers import Task, run_in_order
@@ -111,8 +111,8 @@ def _survey_block(keep: KeepRule, data: bytes | memoryview, tokenizer: Tokenizer
     cuts, line_count = decode_lines(data, set())
     columns = to_chunk(cuts, tokenizer).columns
     seconds, tokens, repeats = columns["seconds"], columns["tokens"], columns["repeats"]
-    words = np.fromiter([sum([count_words(s.text or "") for s in cut.supervisions]) for cut in cuts], np.int64)
-    valid = (seconds > 0) & (seconds < MAX_VALID_SECONDS)
+    words = _count_words(cuts, columns["words"])
+    valid = is_valid(seconds)
     with np.errstate(invalid="ignore", over="ignore"):
         fine = valid & keep.allows(seconds, tokens, repeats) & (columns["flags"] & Flag.STICKS_OUT == 0)
         fine &= ~is_impossibly_fast(seconds, tokens) & ~is_sparse(seconds, words)
@@ -129,3 +129,11 @@ def _survey_block(keep: KeepRule, data: bytes | memoryview, tokenizer: Tokenizer
         shorts = locate([lines[number] for number in numbers[short]], numbers[short].tolist())
     part = Part(line_count, Tally(len(cuts), float(seconds.sum(where=valid)), int(words.sum())), numbers[~fine])
     return part, np.unique(rates.view(np.uint32) >> _RATE_SHIFT, return_counts=True), shorts
+
+
+def _count_words(cuts: list[Cut], scanned: np.ndarray) -> np.ndarray:
+    """A scan's counts are exact for plain ASCII, up to the largest number that their column holds."""
+    text = "".join([supervision.text or "" for cut in cuts for supervision in cut.supervisions])
+    if text.isascii() and text.isprintable() and scanned.max(initial=0) < np.iinfo(scanned.dtype).max:
+        return scanned.astype(np.int64)
+    return np.fromiter([sum([count_words(s.text or "") for s in cut.supervisions]) for cut in cuts], np.int64)
