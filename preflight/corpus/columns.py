@@ -3,6 +3,7 @@
 import enum
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,6 +13,7 @@ from preflight.corpus.records import NO_FEATURES, Cut, Features
 from preflight.corpus.tokenizers import Tokenizer, code_points
 
 SUPERVISION_TOLERANCE_SECONDS = 0.002  # lhotse's validate_for_asr
+MAX_VALID_SECONDS = 1e9  # past this, a duration is a number in another unit
 UNKNOWN_SHARE = 0.2  # of a cut's tokens; a stray symbol in real text stays below it
 
 COLUMN_TYPES = {
@@ -42,9 +44,14 @@ class Chunk:
     id_hashes: np.ndarray
     lines: int = 0
     refusals: set[str] = field(default_factory=set)
+    invalid_line: int | None = None  # of the first cut with an invalid duration, counted within the chunk
 
     def __len__(self) -> int:
         return len(self.id_hashes)
+
+
+def is_valid(seconds: Any) -> Any:
+    return (seconds > 0) & (seconds < MAX_VALID_SECONDS)
 
 
 def to_chunk(cuts: list[Cut], tokenizer: Tokenizer) -> Chunk:

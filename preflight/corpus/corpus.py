@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from msgspec import Struct
 
-from preflight.corpus.columns import COLUMN_TYPES, pack_ids
+from preflight.corpus.columns import COLUMN_TYPES, is_valid, pack_ids
 from preflight.corpus.ids import IdStore
 from preflight.corpus.records import Features, count_frames
 from preflight.token_unit import TokenUnit
@@ -18,7 +18,6 @@ from preflight.token_unit import TokenUnit
 if TYPE_CHECKING:
     from preflight.corpus.findings import Finding
 
-MAX_VALID_SECONDS = 1e9  # past this, a duration is a number in another unit
 SLICE_ROWS = 1 << 20
 
 
@@ -46,6 +45,7 @@ class Corpus:
     token_unit: TokenUnit
     sources: tuple[Source, ...]
     refusals: tuple[str, ...] = ()  # why lhotse would refuse a file
+    invalid_places: tuple[str, ...] = ()  # file and line of the first few invalid durations
     is_sample: bool = False  # the data holds more cuts than were scanned
 
     def __post_init__(self) -> None:
@@ -61,7 +61,7 @@ class Corpus:
     @cached_property
     def valid(self) -> np.ndarray:
         """Which cuts have a usable duration. The others are a finding, and in no figure or plan."""
-        return (self.seconds > 0) & (self.seconds < MAX_VALID_SECONDS)
+        return is_valid(self.seconds)
 
     @cached_property
     def total_seconds(self) -> float:

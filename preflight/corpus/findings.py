@@ -76,7 +76,7 @@ def find_faults(corpus: Corpus) -> tuple[Finding, ...]:
         corpus,
         "invalid_duration",
         ~corpus.valid,
-        "duration is zero, negative, NaN or infinite",
+        "duration is zero, negative, NaN or infinite" + "".join(f" ({place})" for place in corpus.invalid_places[:1]),
         "They are left out of the plan. Remove them: one NaN silently turns lhotse's bucketing off.",
     )
     found += _speaking_rates(corpus)

@@ -1,4 +1,4 @@
-"""A cut manifest file as scanner tasks. Each task returns a list of chunks."""
+"""A cut or NeMo manifest file as scanner tasks. Each task returns a list of chunks."""
 
 import os
 import re
@@ -9,7 +9,8 @@ from pathlib import PurePath
 from typing import Any
 
 from preflight.corpus import decoding
-from preflight.corpus.columns import Chunk, Flag, to_chunk
+from preflight.corpus.columns import Chunk, Flag, is_valid, to_chunk
+from preflight.corpus.formats import nemo
 from preflight.corpus.lines import BadLine, LineFile, whole_lines
 from preflight.corpus.records import Cut
 from preflight.corpus.tokenizers import Tokenizer
@@ -44,13 +45,16 @@ def manifest_tasks(path: str) -> Iterator[Task]:
                 layout = ".json"
             else:
                 layout = ".yaml" if {".yaml", ".yml"} & set(suffixes[-2:]) else ".jsonl"
-            yield Task(_refusals, _name_refusals(file, path, layout), Place(file.name), run_here=True)
+            is_nemo = layout == ".jsonl" and nemo.is_manifest(first)
+            refusals = set() if is_nemo else _name_refusals(file, path, layout)
+            yield Task(_refusals, refusals, Place(file.name), run_here=True)
             if layout != ".jsonl":
-                document = (layout, _read_whole(pieces))
+                document = (layout, read_whole(pieces))
                 yield Task(_decode_document, document, Place(file.name, False, file.position), run_here=True)
                 return
             for block in whole_lines(pieces):
-                yield Task(_decode_block, block, Place(file.name, False, file.position - position))
+                decode = nemo.decode_block if is_nemo else _decode_block
+                yield Task(decode, block, Place(file.name, False, file.position - position))
                 position, count = file.position, count + 1
         except BadLine as fault:
             # Raised in its turn, when the lines before it have been counted.
@@ -85,6 +89,9 @@ def _decode_block(block: bytes | memoryview, tokenizer: Tokenizer) -> list[Chunk
     cuts, lines = decoding.decode_lines(block, refusals)
     chunk = to_chunk(cuts, tokenizer)
     chunk.lines, chunk.refusals = lines, refusals
+    if not (valid := is_valid(chunk.columns["seconds"])).all():
+        numbers = [number for number, line in enumerate(bytes(block).splitlines(), 1) if line.strip()]
+        chunk.invalid_line = numbers[valid.argmin()]
     if (chunk.columns["flags"] & Flag.NO_SUPERVISION).any() and any(cut.type == "PaddingCut" for cut in cuts):
         refusals.add("a PaddingCut at the top level of JSON lines")
     return [chunk]
@@ -96,12 +103,21 @@ def _decode_document(document: tuple[str, bytearray], tokenizer: Tokenizer) -> l
     content.clear()
     items = decoding.json_array_items(text) if layout == ".json" else decoding.yaml_items(text)
     refusals: decoding.Refusals = set()
-    cuts = (decoding.to_cut(item, line, refusals) for line, item in items)
+    last = _refusals(refusals, tokenizer)[0]
+
+    def records() -> Iterator[Cut]:
+        for line, item in items:
+            cut = decoding.to_cut(item, line, refusals)
+            if last.invalid_line is None and not is_valid(cut.duration):
+                last.invalid_line = line
+            yield cut
+
+    cuts = records()
     chunks = [to_chunk(batch, tokenizer) for batch in iter(lambda: list(islice(cuts, RECORDS_PER_CHUNK)), [])]
-    return chunks + _refusals(refusals, tokenizer)
+    return [*chunks, last]
 
 
-def _read_whole(pieces: Iterable[bytes]) -> bytearray:
+def read_whole(pieces: Iterable[bytes]) -> bytearray:
     content = bytearray()
     try:
         for piece in pieces:

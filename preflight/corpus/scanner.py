@@ -65,6 +65,7 @@ def scan(
         token_unit=counter.unit,
         sources=tuple(Source(source.name, count, share) for source, count, share in zip(inputs, counts, shares)),
         refusals=tuple(table.refusals),
+        invalid_places=tuple(table.invalid_places),
         is_sample=any(source.is_sample for source in inputs),
     )
 
@@ -93,6 +94,8 @@ def _read(
             except BadLine as fault:
                 raise fault.located(place.name, lines) from None
             for chunk in chunks:
+                if chunk.invalid_line is not None:
+                    chunk.invalid_line += lines
                 lines += chunk.lines
                 yield number, place.name, chunk
             bar.update(place.stored_bytes if total else sum(map(len, chunks)))
@@ -106,11 +109,14 @@ class _Table:
         self.formats: dict[Features, int] = {}
         self.ids = IdStore()
         self.refusals: dict[str, None] = {}
+        self.invalid_places: list[str] = []
         self._format_runs: list[tuple[int, np.ndarray]] = []
         self._hashes = bytearray()
 
     def append(self, chunk: Chunk, name: str) -> None:
         self.refusals.update({f"{name} for {refusal}": None for refusal in sorted(chunk.refusals)})
+        if chunk.invalid_line is not None and len(self.invalid_places) < 10:
+            self.invalid_places.append(f"{name}, line {chunk.invalid_line}")
         if not len(chunk):
             return
         for column, values in chunk.columns.items():

@@ -43,6 +43,7 @@ class Curve(Struct, frozen=True, kw_only=True):
     probed: ProbedRange
     timing: Coefficients  # seconds a step
     measurements: Annotated[tuple[Measurement, ...], Meta(min_length=1)]
+    failures: tuple[Measurement, ...] = ()  # ran out of memory, and need at least their bytes
     term_caps: Coefficients | None = None  # where steps fail for a reason other than memory
 
     def mean_bytes(self, cuts: Any, seconds: Any, tokens: Any) -> Any:
@@ -70,10 +71,10 @@ class Curve(Struct, frozen=True, kw_only=True):
         return np.clip(cuts, 0, MAX_CUTS).astype(np.int64)
 
     def covers(self, shape: Shape) -> bool:
-        """Whether a shape is within a tenth of what was run: in each size, and in bytes."""
+        """Whether a shape is within a quarter of what was run: in each size, and in bytes."""
         run = np.max([(*structs.astuple(m.shape), m.peak_bytes - self.resident_bytes) for m in self.measurements], 0)
         sizes = structs.astuple(shape)
-        return bool((np.array([*sizes, self._step_bytes(self.pieces, *sizes)]) <= 1.1 * run).all())
+        return bool((np.array([*sizes, self._step_bytes(self.pieces, *sizes)]) <= 1.25 * run).all())
 
     def term_bytes(self, shape: Shape) -> dict[str, float]:
         """What each term adds to the mean, in the piece that is largest at this shape."""

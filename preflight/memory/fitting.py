@@ -6,27 +6,48 @@ import numpy as np
 from scipy.optimize import linprog, nnls
 
 from preflight.memory.curve import MAX_CUTS, Curve, Measurement, ProbedRange
-from preflight.memory.shape import GROWS_WITH_CUTS, Shape
+from preflight.memory.shape import GROWS_WITH_CUTS, TERMS, Shape
 
 MAX_PIECES = 3
 MARGIN = 0.02  # for the shapes between those that were run
+NOISY = 0.005  # between runs of one shape; rounding in an allocator stays below it
+NOISE_TAIL = 7  # standard deviations; random extra work in many layers has a long tail
+MOST_PAST_JUMP = 0.10  # where peaks jump widely, the jump already shows most of the tail
+UNSEEN_JUMP = 0.25  # assumed where one shape both ran and ran out of memory
 LARGE_SHARE = 0.25  # of the largest step; smaller ones say little about batches near the budget
 
 
 def fit_curve(
-    measurements: Sequence[Measurement], resident_bytes: int, term_caps: Sequence[float] | None = None
+    measurements: Sequence[Measurement],
+    resident_bytes: int,
+    term_caps: Sequence[float] | None = None,
+    failures: Sequence[Measurement] = (),
 ) -> Curve:
+    """``failures`` ran out of memory, so their bytes are only a lower bound: they raise the upper bound, not the fit."""
     runs = _by_shape(measurements)
     design = np.array([shape.terms for shape in runs])
     repeats = _step_bytes(runs, resident_bytes)
     means, highest = np.array([group.mean() for group in repeats]), np.array([group.max() for group in repeats])
     large = highest >= LARGE_SHARE * highest.max()
 
-    pieces = _fit_pieces(design, means, np.sqrt([len(group) for group in repeats]) / (means + 0.02 * means.max()))
     noise, jump = randomness(measurements, resident_bytes)
-    envelope = _raise_over(pieces, design, highest)
-    # A jump seen between two runs of one shape can come on top of a shape that was only seen low.
-    upper = np.vstack([envelope * (1 + noise + MARGIN), pieces * (1 + jump + noise + MARGIN)])
+    if any(failure.shape in runs for failure in failures):
+        jump = max(jump, UNSEEN_JUMP)
+    weights = np.sqrt([len(group) for group in repeats]) / (means + 0.005 * means.max())
+    pieces = _fit_pieces(design, means, weights, noise)
+    if noise > NOISY:  # shapes that were run once show the noise too
+        predicted = (design @ pieces.T).max(axis=1)
+        ratios = np.concatenate([group / fitted for group, fitted, counts in zip(repeats, predicted, large) if counts])
+        noise = max(noise, float(np.sqrt(((ratios - 1) ** 2).sum() / max(len(ratios) - 4, 1))))
+    envelope = _raise_over(
+        pieces,
+        np.array([*design, *(failure.shape.terms for failure in failures)]),
+        np.array([*highest, *(max(failure.peak_bytes - resident_bytes, 1) for failure in failures)]),
+    )
+    # A jump seen between two runs of one shape can come on top of a shape that was only seen low, and a million
+    # steps reach further into the tail than any probe did.
+    tail = max(jump + noise, min(NOISE_TAIL * noise, jump + MOST_PAST_JUMP))
+    upper = np.vstack([envelope * (1 + 2 * noise + MARGIN), pieces * (1 + tail + MARGIN)])
 
     seconds = np.array([max(min(run.step_seconds for run in group), 1e-9) for group in runs.values()])
     shapes = list(runs)
@@ -44,6 +65,7 @@ def fit_curve(
         ),
         timing=tuple(_fit_sum(design[large], seconds[large], 1 / seconds[large]).tolist()),
         measurements=tuple(measurements),
+        failures=tuple(failures),
         term_caps=None if term_caps is None else tuple(term_caps),
     )
 
@@ -80,8 +102,8 @@ def _fit_sum(design: np.ndarray, values: np.ndarray, weights: np.ndarray) -> np.
     return np.where(design.any(axis=0), solution / scale, 0.0)
 
 
-def _fit_pieces(design: np.ndarray, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Add a piece at a time, while one removes much of the error.
+def _fit_pieces(design: np.ndarray, values: np.ndarray, weights: np.ndarray, noise: float) -> np.ndarray:
+    """Add a piece at a time, while one removes much of an error that noise does not explain.
 
     Which moment of the step set each peak is unknown, so each new piece starts from several guesses: the shapes in
     which one term is unusually large for their size.
@@ -100,7 +122,7 @@ def _fit_pieces(design: np.ndarray, values: np.ndarray, weights: np.ndarray) -> 
         return pieces
 
     best = refine(np.zeros(len(values), int))
-    while len(best) < MAX_PIECES and len(values) >= 6 * (len(best) + 1) and error(best) > 1e-6:
+    while len(best) < MAX_PIECES and len(values) >= 6 * (len(best) + 1) and error(best) > 1e-6 + 2 * noise**2:
         owner = (design @ best.T).argmax(axis=1)
         shares = [column / values for column in design.T if column.any()]
         starts = [share > np.quantile(share, level) for share in shares for level in (0.5, 0.8, 0.93)]
@@ -133,7 +155,8 @@ class Evidence:
     peaks bounds its peak. The best mix is a small linear program.
     """
 
-    def __init__(self, measurements: Sequence[Measurement], resident_bytes: int) -> None:
+    def __init__(self, measurements: Sequence[Measurement], resident_bytes: int, ignored: Sequence[str] = ()) -> None:
+        self._counted = np.array([term not in ignored for term in TERMS])
         runs = _by_shape(measurements)
         design = np.array([shape.terms for shape in runs]).T
         costs = np.array([group.max() for group in _step_bytes(runs, resident_bytes)])
@@ -141,7 +164,7 @@ class Evidence:
         self._per_byte = design / (costs / self._unit)
 
     def most_bytes(self, shape: Shape) -> float:
-        used = shape.terms > 0
+        used = (shape.terms > 0) & self._counted
         covers = self._per_byte[used] / shape.terms[used, None]
         result = linprog(np.ones(covers.shape[1]), A_ub=-covers, b_ub=-np.ones(len(covers)))
         return self._resident + result.fun * self._unit if result.success else np.inf
@@ -149,7 +172,7 @@ class Evidence:
     def most_cuts(self, seconds: float, tokens: int, budget_bytes: float) -> int:
         """The largest batch of this size that provably fits."""
         one = Shape(1, seconds, tokens).terms
-        used = one > 0
+        used = (one > 0) & self._counted
         covers, grows = self._per_byte[used] / one[used, None], GROWS_WITH_CUTS[used]
         weights = covers.shape[1]
         result = linprog(

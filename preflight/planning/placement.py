@@ -5,7 +5,7 @@ import operator
 from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 
-from preflight.corpus.corpus import MAX_VALID_SECONDS
+from preflight.corpus.columns import MAX_VALID_SECONDS
 from preflight.errors import NothingFits
 from preflight.planning.capacity import Capacity
 from preflight.planning.plan import Plan

@@ -161,17 +161,18 @@ class _Frontier:
 
 def nothing_fits(model: Model, budget: Budget, needed_bytes: float | None) -> NothingFits:
     """The error for a card that cannot hold one step. ``needed_bytes`` is the smallest step's, if it is known."""
+    has_state = needed_bytes is not None or model.optimizer_bytes > 0.1 * model.gradient_bytes
     optimizer = f"optimizer state {format_bytes(model.optimizer_bytes)}"
     parts = [
         f"weights {format_bytes(model.weight_bytes)}",
         f"gradients {format_bytes(model.gradient_bytes)}",
-        optimizer if model.optimizer_bytes or needed_bytes else "optimizer state not yet allocated",
+        optimizer if has_state else "optimizer state that did not fit (Adam's is twice the gradients)",
     ]
     fixed = model.weight_bytes + model.gradient_bytes + model.optimizer_bytes
     need = f"needs {format_bytes(needed_bytes)}" if needed_bytes else "runs out of memory"
     taken = "".join(f" - {format_bytes(item.bytes)} {item.name}" for item in budget.deductions)
     remedies = ["a larger card", "a smaller model or frozen layers", "an optimizer with less state"]
-    if fixed < 0.7 * budget.usable_bytes:
+    if fixed + (0 if has_state else 2 * model.gradient_bytes) < 0.7 * budget.usable_bytes:
         remedies = ["mixed precision", "gradient checkpointing", "shorter cuts (preflight fix)", *remedies[:2]]
     if any(item.name == "other processes" for item in budget.deductions):
         holders = ", ".join(

@@ -7,13 +7,13 @@ from msgspec import structs
 
 from preflight.corpus.corpus import Corpus, largest_rows
 from preflight.corpus.tokenizers import as_tokenizer
-from preflight.memory.curve import MAX_CUTS, Curve
+from preflight.memory.curve import MAX_CUTS
 from preflight.memory.limits import Limits
 from preflight.memory.profile import Profile
 from preflight.memory.shape import Shape
 from preflight.planning.selection import Selection, nothing_fits
 from preflight.probing import ranks
-from preflight.probing.corners import corpus_corners, cut_shape, warm_up_shape
+from preflight.probing.corners import corpus_corners, cut_shape, warm_up_shape, wordiest_cut
 from preflight.probing.explorer import Explorer
 from preflight.probing.meter import open_meter
 from preflight.probing.prober import Prober, probing
@@ -61,16 +61,21 @@ def calibrate(
         if smallest > budget.usable_bytes:
             raise nothing_fits(prober.model(), budget, smallest)
 
-        corners = corpus_corners(corpus, _trainable(corpus, limits), limits, TRAIN_LENGTHS)
+        kept = _trainable(corpus, limits)
+        corners = corpus_corners(corpus, kept, limits, TRAIN_LENGTHS)
         validation = None
         if dev is not None:
             dev_kept = _trainable(dev, structs.replace(limits, frames=None))
             dev_corners = corpus_corners(dev, dev_kept, limits, VALIDATION_LENGTHS)
             beyond = dev_corners[-1].seconds > corners[-1].seconds or dev_corners[-1].tokens > corners[-1].tokens
             corners += dev_corners[-1:] if workload.eval_step is None and beyond else []
-        train.explore(corners, _most_cuts(corpus, limits))
+        train.explore(corners, wordiest_cut(corpus, kept), _most_cuts(corpus, limits))
         if dev is not None and workload.eval_step is not None:
-            validation = _validation_curve(prober, budget.usable_bytes, start, dev_corners, _most_cuts(dev, limits))
+            explorer = Explorer(prober, budget.usable_bytes, validation=True)
+            if not explorer.run(start).ok:
+                raise nothing_fits(prober.model(), budget, None)
+            explorer.explore(dev_corners, wordiest_cut(dev, dev_kept), _most_cuts(dev, limits))
+            validation = explorer.curve()
         return Profile(
             train=train.curve(),
             validation=validation,
@@ -91,14 +96,6 @@ def _trainable(corpus: Corpus, limits: Limits) -> np.ndarray:
 def _most_cuts(corpus: Corpus, limits: Limits) -> int:
     available = MAX_CUTS if corpus.is_mix or corpus.is_sample else max(len(corpus), 4)
     return min(available, limits.max_cuts or MAX_CUTS)
-
-
-def _validation_curve(prober: Prober, usable_bytes: int, start: Shape, corners: list[Shape], most_cuts: int) -> Curve:
-    explorer = Explorer(prober, usable_bytes, validation=True)
-    if not explorer.run(start).ok:
-        raise nothing_fits(prober.model(), prober.budget(), None)
-    explorer.explore(corners, most_cuts)
-    return explorer.curve()
 
 
 def _with_shortest_input(

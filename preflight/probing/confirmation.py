@@ -15,6 +15,7 @@ from preflight.corpus.corpus import Corpus
 from preflight.errors import InputError
 from preflight.memory.budget import Budget, budget_for
 from preflight.memory.curve import Curve
+from preflight.memory.fitting import NOISY
 from preflight.memory.profile import Profile
 from preflight.memory.shape import Shape
 from preflight.planning.plan import Plan
@@ -86,15 +87,20 @@ def confirm_proposal(
         usable = proposal.budget.usable_bytes
         train = Explorer(prober, usable, known=profile.train)
         validation = Explorer(prober, usable, True, profile.validation) if profile.validation else train
-        passed, held = 0, False
+        passed, held, refitted = 0, False, False
         for _ in range(MAX_ROUNDS):
             runs = max(min(MOST_RUNS - passed, STEP_ALLOWANCE - profile.steps - prober.steps - 8), FEWEST_RUNS)
             streak = _run_worst(proposal, train, validation, runs)
             passed += streak
-            if held := streak == runs:
+            held = streak == runs
+            # With random peaks, the runs so far have doubled what is known of their spread.
+            if held and (proposal.confirmed or refitted or profile.train.noise <= NOISY):
                 break
-            dev_curve = validation.curve() if profile.validation else None
-            profile = structs.replace(profile, train=train.curve(), validation=dev_curve)
+            curve, refitted = train.curve(), held or passed > MOST_RUNS // 2
+            if held and all(curve.upper_bytes(*structs.astuple(shape)) <= usable for shape in proposal.corners):
+                break
+            held = False
+            profile = structs.replace(profile, train=curve, validation=profile.validation and validation.curve())
             proposal = propose(profile)
 
         profile = structs.replace(
@@ -146,8 +152,13 @@ def _run_worst(proposal: Plan | Verdict, train: Explorer, validation: Explorer, 
             continue
         outcome = explorer.run(shape)
         if not outcome.ok:
+            # A second try tells a random peak from a poor fit. A failure gives no reading, so take one nearby.
+            if not explorer.run(shape).ok and shape.cuts > 1:
+                explorer.run(structs.replace(shape, cuts=max(shape.cuts * 3 // 5, 1)))
             return count
-        if outcome.measurement.peak_bytes > curve.upper_bytes(*structs.astuple(shape)):
+        peak = outcome.measurement.peak_bytes
+        headroom = curve.noise * (peak - curve.resident_bytes)
+        if peak + headroom > curve.upper_bytes(*structs.astuple(shape)):
             explorer.run(shape)  # tells a random peak, which can come at any shape, from a poor fit at this one
             return count
     return runs

@@ -36,6 +36,10 @@ def cut_shape(corpus: Corpus, row: int) -> Shape:
     return Shape(1, float(corpus.seconds[row]), int(corpus.tokens[row]))
 
 
+def wordiest_cut(corpus: Corpus, kept: np.ndarray) -> Shape:
+    return cut_shape(corpus, largest_rows(corpus.tokens, kept, 1)[0])
+
+
 def warm_up_shape(corpus: Corpus, kept: np.ndarray) -> Shape:
     """A real cut that is short, yet not among the shortest, which the model may refuse."""
     step = max(len(corpus) // 100_000, 1)

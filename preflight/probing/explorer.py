@@ -7,12 +7,11 @@ import numpy as np
 from msgspec import structs
 
 from preflight.memory.curve import Curve, Measurement, cuts_under_caps
-from preflight.memory.fitting import LARGE_SHARE, MARGIN, Evidence, fit_curve, randomness
+from preflight.memory.fitting import LARGE_SHARE, MARGIN, NOISY, Evidence, fit_curve, randomness
 from preflight.memory.shape import GROWS_WITH_CUTS, TERMS, Shape
 from preflight.probing.prober import Outcome, Prober
 
 MAX_OOMS = 2  # after these, only probes that provably fit are run
-NOISY = 0.005
 NOISY_REPEATS = 20
 UNCAPPED = 1e30
 
@@ -25,7 +24,7 @@ class Explorer:
         self.resident_bytes = known.resident_bytes if known else prober.resident_bytes
         self.measurements: list[Measurement] = list(known.measurements) if known else []
         self._known_caps = np.array((known and known.term_caps) or [UNCAPPED] * len(TERMS))
-        self._ooms: list[Shape] = []
+        self._failures: list[Measurement] = list(known.failures) if known else []
         self._ceilings: list[Shape] = []
 
     def run(self, shape: Shape) -> Outcome:
@@ -33,7 +32,9 @@ class Explorer:
         if outcome.ok:
             self.measurements.append(outcome.measurement)
         elif outcome.status == "oom":
-            self._ooms.append(shape)
+            # Each failure counts for more than the last, so that a plan which keeps failing shrinks ever faster.
+            excess = (1 + 0.02 * len(self._failures)) * (self._usable - self.resident_bytes)
+            self._failures.append(Measurement(shape, int(self.resident_bytes + excess)))
         elif outcome.status == "ceiling" and self.measurements and self._suspects(shape).any():
             if not self._ceilings:
                 cause = str(outcome.error).partition("\n")[0][:200]
@@ -43,7 +44,7 @@ class Explorer:
             self._prober.raise_failure(outcome)
         return outcome
 
-    def explore(self, corners: list[Shape], most_cuts: int) -> None:
+    def explore(self, corners: list[Shape], wordiest: Shape, most_cuts: int) -> None:
         """Run each corner in a batch that nearly fills the budget, and again to see how much peaks vary."""
         tops: list[Shape] = []
         for corner in corners:
@@ -53,6 +54,8 @@ class Explorer:
                 for _ in range(1 if tops else 2):
                     self.run(top)
                 tops.append(top)
+        if wordiest.tokens > max(measurement.shape.tokens for measurement in self.measurements):
+            self._reach(wordiest)  # the longest corner, which has its tokens, did not fit
         if self._validation or not tops:
             return
         self._repeat_outliers()
@@ -64,38 +67,44 @@ class Explorer:
     def curve(self) -> Curve:
         caps = self._caps()
         term_caps = None if (caps == UNCAPPED).all() else caps.tolist()
-        curve = fit_curve(self.measurements, self.resident_bytes, term_caps)
-        # An OOM gives no reading, only that the shape costs more than the budget. That matters if the fit disagrees.
-        missed = [shape for shape in self._ooms if curve.upper_bytes(*structs.astuple(shape)) <= self._usable]
-        excess = (1 + 0.03 * len(missed)) * (self._usable - self.resident_bytes)
-        lower_bounds = [Measurement(shape, int(self.resident_bytes + excess)) for shape in missed]
-        return fit_curve([*self.measurements, *lower_bounds], self.resident_bytes, term_caps) if missed else curve
+        return fit_curve(self.measurements, self.resident_bytes, term_caps, self._failures)
 
     def evidence(self) -> Evidence:
         return Evidence(self.measurements, self.resident_bytes)
 
+    def _likely(self) -> Evidence:
+        """Without the one term that no batch shares out: it is small, and ruling it out would take many probes."""
+        return Evidence(self.measurements, self.resident_bytes, ignored=["T²"])
+
+    def _floor(self) -> int:
+        """What even the smallest step costs; often the optimizer's peak, which hides small batches."""
+        return min(measurement.peak_bytes for measurement in self.measurements)
+
     def _goal(self, share: float) -> float:
         noise, jump = randomness(self.measurements, self.resident_bytes)
-        return self.resident_bytes + share * (self._usable - self.resident_bytes) / (1 + jump + 2 * noise)
+        caution = (
+            1 + jump + 3 * noise + 0.15 * len(self._failures) * (noise > NOISY or self._floor() < self._usable / 2)
+        )
+        return self._floor() + share * (self._usable - self._floor()) / caution
 
     def _reach(self, corner: Shape) -> Shape:
         """The corner, or the nearest to it that fits as a batch of one."""
-        if self.evidence().most_bytes(corner) <= self._goal(0.98):
+        if self._likely().most_bytes(corner) <= self._goal(0.98):
             return corner
-        below = [m.shape for m in self.measurements if m.shape.seconds <= corner.seconds] or [
-            self.measurements[0].shape
-        ]
-        base = max(below, key=lambda shape: (shape.seconds, shape.tokens))
-        seconds, tokens = min(base.seconds, corner.seconds), min(base.tokens, corner.tokens)
-        end = max(corner.seconds / seconds, corner.tokens / max(tokens, 1), 1.0) ** 2
+        known = max(
+            min(m.shape.seconds / corner.seconds, m.shape.tokens / corner.tokens if corner.tokens else 1.0, 1.0)
+            for m in self.measurements
+        )
+        known = max(known, min(self.measurements[0].shape.seconds / corner.seconds, 1.0) / 4)
+        end = known**-2
 
         def shape_at(growth: float) -> Shape:
-            """No term is more than ``growth`` times that of the base."""
-            longer = min(seconds * growth**0.5, corner.seconds)
-            return corner if growth >= end else Shape(1, longer, min(int(max(tokens, 1) * growth**0.5), corner.tokens))
+            """The corner scaled down, so that no term is over ``growth`` times that of a shape already run."""
+            scale = known * growth**0.5
+            return corner if growth >= end else Shape(1, corner.seconds * scale, round(corner.tokens * scale))
 
         def provable(goal: float) -> float:
-            evidence, low, high = self.evidence(), 1.0, 2 * end
+            evidence, low, high = self._likely(), 1.0, 2 * end
             for _ in range(10):
                 middle = (low * high) ** 0.5
                 low, high = (middle, high) if evidence.most_bytes(shape_at(middle)) <= goal else (low, middle)
@@ -109,11 +118,11 @@ class Explorer:
             return structs.replace(corner, cuts=int(cuts))
 
         def provable(goal: float) -> float:
-            return self.evidence().most_cuts(corner.seconds, corner.tokens, goal)
+            return self._likely().most_cuts(corner.seconds, corner.tokens, goal)
 
         end = min(most_cuts, self._likely_ceiling(corner))
         # Nothing is known yet of how much the first corner's peaks vary.
-        return self._climb(shape_at, provable, max(end, 1), share=0.8 if first else 0.97, enough=0.85)
+        return self._climb(shape_at, provable, max(end, 1), share=0.8 if first else 0.9, enough=0.9)
 
     def _climb(
         self,
@@ -124,23 +133,27 @@ class Explorer:
         enough: float,
     ) -> Shape | None:
         """Grow a size from 1 towards ``end``, until a step adds ``enough`` of the goal. Returns the largest run."""
-        sizes, peaks = [0.0], [float(self.resident_bytes)]
+        floor = self._floor()
+        sizes, peaks = [0.0], [float(floor)]
         failed, bisections = np.inf, 0
-        for _ in range(10):
+        for _ in range(16):
             goal = self._goal(share)
-            if peaks[-1] - self.resident_bytes >= enough * (goal - self.resident_bytes) or sizes[-1] >= end:
+            if (len(sizes) > 1 and peaks[-1] - floor >= enough * (goal - floor)) or sizes[-1] >= end:
                 break
             size = max(provable(goal), 1)
-            if size < 1.3 * sizes[-1] and self._prober.ooms < MAX_OOMS and failed == np.inf:
-                # A large fixed cost, the optimizer's peak say, leaves little provable. Follow the slope instead.
+            if size < 1.3 * sizes[-1] and self._prober.ooms < MAX_OOMS:
+                # A high floor leaves little provable. Double until a batch shows above it; then go by its bytes.
+                emerged = max(m.peak_bytes for m in self.measurements) - floor > 0.1 * (goal - floor)
                 slope = (peaks[-1] - peaks[-2]) / (sizes[-1] - sizes[-2]) if len(sizes) > 2 else 0.0
-                size = max(size, min(2 * sizes[-1], sizes[-1] + (goal - peaks[-1]) / max(slope, 1e-9)))
+                guess = min(2 * sizes[-1], sizes[-1] + (goal - peaks[-1]) / max(slope, 1e-9))
+                hidden = len(sizes) < 3 or peaks[-2] - floor < 0.02 * (goal - floor)
+                size = max(size, min(guess, 1.2 * sizes[-1] + 0.8) if emerged and hidden else guess)
             if size >= failed:
-                size, bisections = (sizes[-1] + failed) / 2, bisections + 1
+                size, bisections = (max(sizes[-1], 1) * failed) ** 0.5, bisections + 1
             size = min(size, end)
             if size < max(1.02 * sizes[-1], 1) or (len(sizes) > 1 and shape_at(size) == shape_at(sizes[-1])):
                 break
-            if bisections > (4 if self._ceilings else 1):
+            if bisections > (6 if self._ceilings else 1):
                 break
             seen = [m.peak_bytes for m in self.measurements if m.shape == shape_at(size)]
             if seen or self.run(shape_at(size)).ok:

@@ -146,6 +146,7 @@ def _build(module: ModuleType, script: Path, arguments: argparse.Namespace, devi
 
     replaced: dict[str, Any] = {"train_one_epoch": stop, "scan_pessimistic_batches_for_oom": stop}
     replaced |= dict.fromkeys(["setup_logger", "load_checkpoint_if_available"], lambda *given, **named: None)
+    replaced["get_env_info"] = dict  # for the log only; it runs git and looks up the host's address
     replaced |= {name: data_module for name in vars(module) if name.lower().endswith("datamodule")}
     root = logging.getLogger()
     with ExitStack() as stack:

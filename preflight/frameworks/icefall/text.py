@@ -73,12 +73,14 @@ def caching_words(tokenizer: Any, processor: Any) -> Iterator[None]:
         yield
         return
     encode = processor.encode
-    by_word = {kind: lru_cache(200_000)(lambda word, kind=kind: encode(word, out_type=kind)) for kind in (int, str)}
+    by_word: dict[Any, Any] = {
+        kind: lru_cache(200_000)(lambda word, kind=kind: encode(word, out_type=kind)) for kind in (int, str)
+    }
 
     def cached(*arguments: Any, **options: Any) -> Any:
-        if len(arguments) == 1 and type(arguments[0]) is str and list(options) == ["out_type"]:
-            if lookup := by_word.get(options["out_type"]):
-                return list(chain.from_iterable(map(lookup, arguments[0].split(" "))))
+        lookup = by_word.get(options.get("out_type")) if len(arguments) == len(options) == 1 else None
+        if lookup is not None and type(arguments[0]) is str:
+            return list(chain.from_iterable(map(lookup, arguments[0].split(" "))))
         return encode(*arguments, **options)
 
     processor.encode = cached

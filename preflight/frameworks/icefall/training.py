@@ -46,7 +46,7 @@ def check(
     memory: str | int | None = None,
     **others: Any,
 ) -> Verdict:
-    """In place of ``scan_pessimistic_batches_for_oom``: raise :class:`UnsafeSettings` if any epoch can run out of memory.
+    """In place of ``scan_pessimistic_batches_for_oom``: raise UnsafeSettings if any epoch can run out of memory.
 
     :param valid_dl: judge validation too.
     :param memory: act as if the card had this size.
