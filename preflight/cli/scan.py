@@ -32,7 +32,7 @@ def command(
 
     job = Job(**shared)
     job.require_plan({"--save-plan": save_plan, "--max-batch-seconds": max_batch_seconds})
-    job.require_plan({"--save-nemo": save_nemo, "--effective-batch-size": effective_batch_size})
+    job.require_plan({"--save-nemo": save_nemo})
     job.require_writable(save_plan, save_nemo)
     plan = failure = None
     with quietly():
@@ -73,7 +73,7 @@ def _plan(job: Job, corpus: Any, dev: Any, max_batch_seconds: float | None, effe
         "max_batch_seconds": max_batch_seconds,
     }
     model: Any = job.saved_profile or job.workload
-    if effective is not None and model.limits.trainer is None:
+    if effective is not None and job.plans and model.limits.trainer is None:
         raise InputError("--effective-batch-size is for an hf: model. For another, give --accumulation-steps.")
     if job.saved_profile is not None:
         from preflight.planning.planner import plan

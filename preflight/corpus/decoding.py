@@ -19,6 +19,7 @@ Refusals = set[str]  # what lhotse itself would refuse in a file that preflight 
 _DECODER = msgspec.json.Decoder(Cut)
 _TOO_DEEP = f"values are nested past the limit of {MAX_NESTING} levels. Check how the file was written."
 _SEPARATORS = re.compile(r"[ \t\r\n]*(,?)[ \t\r\n]*")
+_NOT_CUTS = "Make cuts with CutSet.from_manifests, or scan the recordings and their supervisions together."
 _WRITE_AGAIN = "Repair or remove the line."
 
 
@@ -173,7 +174,7 @@ def _other_manifest(item: dict[str, Any]) -> str | None:
         return None
     for key, kind in (("sources", "recordings"), ("storage_type", "features"), ("recording_id", "supervisions")):
         if key in item:
-            return f"this is a manifest of {kind}, not of cuts. Make cuts with CutSet.from_manifests."
+            return f"this is a manifest of {kind}, not of cuts. {_NOT_CUTS}"
     return None
 
 

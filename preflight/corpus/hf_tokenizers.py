@@ -24,14 +24,17 @@ from preflight.token_unit import TokenUnit
 # Any language's token counts the same. Fine-tuning sets a language and a task, though the saved tokenizer has neither.
 WHISPER_PREFIX = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>")
 WHISPER_END = "<|endoftext|>"
+WORD_MARKS = ("Ġ", "▁", "|")
 _SMALL_FILES = ["*.json", "*.txt", "*.model"]
 
 Encode = Callable[[list[str]], list[list[int]]]
 
 
 class HuggingFace(Tokenizer):
-    def __init__(self, encode: Encode, size: int, unknown_id: int | None, origin: str) -> None:
-        self._encode, self.vocabulary_size = encode, size
+    def __init__(self, encode: Encode, vocabulary: dict[str, int], unknown_id: int | None, origin: str) -> None:
+        self._encode, self.vocabulary_size = encode, len(vocabulary)
+        # To count the words of rows that have labels but no text.
+        self.word_starts = np.array([number for piece, number in vocabulary.items() if piece.startswith(WORD_MARKS)])
         special, sample = encode(["", SAMPLE])
         self.unknown_id = None if unknown_id in special else unknown_id  # Whisper's is its end token
         # By behaviour, so that a folder, its name on the Hub and the loaded object agree.
@@ -55,7 +58,7 @@ class HuggingFace(Tokenizer):
 
 def from_object(tokenizer: Any) -> HuggingFace:
     """A loaded tokenizer, with the prefix that it is set to."""
-    return HuggingFace(partial(_call, tokenizer), len(tokenizer), tokenizer.unk_token_id, tokenizer.name_or_path)
+    return HuggingFace(partial(_call, tokenizer), tokenizer.get_vocab(), tokenizer.unk_token_id, tokenizer.name_or_path)
 
 
 def load(name: str) -> HuggingFace | None:
@@ -138,7 +141,7 @@ def _from_tokenizer_json(content: dict[str, Any], name: str) -> HuggingFace:
     around = [backend.token_to_id(token) for token in (*WHISPER_PREFIX, WHISPER_END)]
     unknown = backend.token_to_id(content["model"].get("unk_token") or "<unk>")
     encode = partial(_encode_with_backend, backend, [] if None in around else around)
-    return HuggingFace(encode, backend.get_vocab_size(), unknown, name)
+    return HuggingFace(encode, backend.get_vocab(), unknown, name)
 
 
 def _encode_with_backend(backend: Any, around: list[int], texts: list[str]) -> list[list[int]]:
@@ -169,7 +172,7 @@ def _from_ctc_vocabulary(vocabulary: dict[str, Any], settings: dict[str, Any], n
     longer = "|".join(map(re.escape, sorted((key for key in ids if len(key) > 1), key=len, reverse=True)))
     delimiter, upper = symbol("word_delimiter_token", "|"), bool(settings.get("do_lower_case"))
     encode = partial(_encode_characters, ids, re.compile(f"({longer})"), ids[unknown], delimiter, upper)
-    return HuggingFace(encode, len(ids), ids[unknown], name)
+    return HuggingFace(encode, ids, ids[unknown], name)
 
 
 def _encode_characters(

@@ -3,14 +3,15 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from preflight.corpus import cutsets
+from preflight.corpus.formats import arrow, audio_folder, datasets, kaldi, nemo, supervisions
 from preflight.corpus.lazy import AnyOrder, LazyCuts
-from preflight.corpus.lines import STDIN
+from preflight.corpus.lines import STDIN, BadLine, LineFile
 from preflight.corpus.manifests import Place, manifest_tasks, read_manifest
 from preflight.corpus.workers import Task
 from preflight.errors import InputError
@@ -30,17 +31,75 @@ class Input:
 
 
 def open_inputs(sources: Any) -> list[Input]:
-    if not isinstance(sources, list | tuple) or (sources and cutsets.is_cut(sources[0])):
+    if (
+        not isinstance(sources, list | tuple)
+        or (sources and cutsets.is_cut(sources[0]))
+        or datasets.is_dataset(sources)
+    ):
         sources = [sources]
     if not sources:
         raise InputError("No manifest given. Pass a path, a list of paths or a CutSet.")
-    return [_open(source, among=len(sources)) for source in sources]
+    kinds = [supervisions.kind_of(source) if len(sources) > 1 else None for source in sources]
+    if not {"recordings", "supervisions"} <= set(kinds):
+        return [_open(source, among=len(sources)) for source in sources]
+    recordings = supervisions.Recordings([source for source, kind in zip(sources, kinds) if kind == "recordings"])
+
+    def paired(source: Any) -> Input:
+        name = os.fspath(source) if isinstance(source, str | os.PathLike) else "SupervisionSet"
+        return Input(name, recordings.tasks(name, source))
+
+    return [
+        paired(source) if kind else _open(source, among=len(sources))
+        for source, kind in zip(sources, kinds)
+        if kind != "recordings"
+    ]
+
+
+def is_other_format(name: str) -> bool:
+    """Whether a path that was scanned holds something other than lhotse cuts."""
+    if not os.path.isfile(name):
+        return os.path.isdir(name) and not _shards(name)
+    if _other_format(name) or supervisions.kind_of(name):
+        return True
+    with LineFile(name) as file, suppress(BadLine):
+        return nemo.is_manifest(next(file.pieces()))
+    return False
+
+
+def _other_format(path: str) -> Iterable[Task] | None:
+    if os.path.isdir(path) and _shards(path):
+        return None
+    if folder := kaldi.folder_of(path):
+        return kaldi.tasks(folder)
+    if files := arrow.files_of(path):
+        return arrow.file_tasks(files)
+    if not os.path.isdir(path):
+        return None
+    if audio_folder.holds_audio(path):
+        return audio_folder.tasks(path)
+    raise InputError(
+        f"{path}: a folder without Shar's cuts.*.jsonl.gz, Kaldi's wav.scp or segments, a saved dataset, Parquet or "
+        "audio. Name the manifest files inside it."
+    )
+
+
+def _dataset(rows: datasets.DatasetRows) -> Input:
+    def tasks() -> Iterator[Task]:
+        yield from rows.tasks()
+        source.is_sample = rows.was_cut_short
+
+    source = Input(rows.name, tasks())
+    return source
 
 
 def _open(source: Any, among: int) -> Input:
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
+        if (tasks := _other_format(name)) is not None:
+            return Input(name, tasks)
         return _manifests("stdin" if name == STDIN else name, manifest_paths(name), among)
+    if datasets.is_dataset(source):
+        return _dataset(source if isinstance(source, datasets.DatasetRows) else datasets.DatasetRows(source))
     if paths := cutsets.backing_files(source):
         return _manifests(paths[0] if len(paths) == 1 else "CutSet", paths, among)
     if isinstance(source, Iterable | AnyOrder):
@@ -55,10 +114,15 @@ def manifest_paths(name: str) -> list[str]:
         raise InputError(f"{name}: preflight opens no URL and runs no command. Pipe it in: ... | preflight scan -")
     if not os.path.isdir(name):
         return [name]
-    shards = sorted(str(path) for path in Path(name).iterdir() if re.fullmatch(r"cuts\..*jsonl(\.gz)?", path.name))
-    if not shards:
+    if not (shards := _shards(name)):
         raise InputError(f"{name}: a folder without Shar's cuts.*.jsonl.gz. Name the manifest files inside it.")
     return shards
+
+
+def _shards(folder: str) -> list[str]:
+    return sorted(
+        os.path.join(folder, name) for name in os.listdir(folder) if re.fullmatch(r"cuts\..*jsonl(\.gz)?", name)
+    )
 
 
 def _manifests(name: str, paths: list[str], among: int) -> Input:

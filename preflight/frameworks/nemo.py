@@ -6,6 +6,7 @@ from typing import Any
 
 from preflight.errors import InputError
 from preflight.files import PathLike, write_atomically
+from preflight.planning.capacity import Capacity
 from preflight.planning.plan import Plan
 from preflight.token_unit import CHARACTERS
 from preflight.units import plural, printable
@@ -22,7 +23,9 @@ def nemo_settings(plan: Plan) -> dict[str, Any]:
     training = _dataset_settings(plan)
     model = {"train_ds": training}
     if plan.validation is not None:
-        model["validation_ds"] = _dataset_settings(plan.validation)
+        model["validation_ds"] = (
+            _dataset_settings(plan.validation) if plan.budget.world_size < 3 else _one_size(plan.validation)
+        )
     return {"model": model, "trainer": {"use_distributed_sampler": False}}
 
 
@@ -35,6 +38,10 @@ def save_nemo_yaml(plan: Plan, path: PathLike) -> None:
     ]
     if slipping := unfiltered_cuts(plan):
         comments.append(f"These settings cannot filter out {plural(slipping, 'cut')} that the plan drops for the text.")
+    if plan.budget.world_size > 2:
+        left = sum(bucket.batch_size - 1 for bucket in plan.buckets)
+        left += (plan.budget.world_size - 1) * max(bucket.batch_size for bucket in plan.buckets)
+        comments.append(f"drop_last keeps the last step safe, and leaves out up to {plural(left, 'cut')} an epoch.")
     body = yaml.safe_dump(nemo_settings(plan), sort_keys=False, default_flow_style=None, width=110)
     with write_atomically(path) as file:
         file.write(("".join(f"# {comment}\n" for comment in comments) + body).encode())
@@ -59,15 +66,28 @@ def _dataset_settings(plan: Plan) -> dict[str, Any]:
         "bucket_duration_bins": [list(edge) for edge in edges] if is_2d else edges,
         "bucket_batch_size": [sizes[edge] for edge in edges],
         "bucket_buffer_size": max(2 * sum(sizes.values()), 20_000),
-        # Recipes set these, and NeMo would apply them on top of the buckets or refuse the combination.
+        # The buckets replace these; a recipe's own values would only mislead.
         "batch_size": None,
         "batch_duration": None,
         "quadratic_duration": None,
         "min_duration": plan.min_cut_seconds,
         "max_duration": plan.max_cut_seconds,
     }
+    settings |= {"pretokenize": True} if is_2d else {}
     # With three ranks or more, lhotse merges an epoch's last batches across buckets unchecked.
     return settings | ({"drop_last": True} if plan.budget.world_size > 2 else {})
+
+
+def _one_size(plan: Plan) -> dict[str, Any]:
+    """For a dev set on three ranks or more: merged last batches then fit too, so no cut need be dropped."""
+    size = Capacity(plan.profile, plan.budget)(plan.max_cut_seconds, plan.keep.max_cut_tokens)
+    return {
+        "use_lhotse": True,
+        "use_bucketing": False,
+        "batch_size": min(max(int(size), 1), plan.kept_cuts),
+        "batch_duration": None,
+        "max_duration": plan.max_cut_seconds,
+    }
 
 
 def _sizes_by_duration(plan: Plan) -> dict[float, int]:

@@ -30,8 +30,11 @@ class TrainerSetup(Struct, frozen=True, kw_only=True):
     beams: Count = 0  # above 0, evaluation generates
     is_seq2seq: bool = False
     effective_batch_size: PositiveCount | None = None
+    streams: bool = False  # the training set is iterable
     holds_gradients: bool = False  # steps were measured with an earlier batch's gradients alive
     min_eval_seconds: Amount = 0.0  # evaluation masks no frames, so it takes shorter clips than training
+    input_name: str = "input_values"
+    input_seconds: tuple[float, float] = (1 / 16_000, 0.0)  # a prepared row's: for each item of its input, and in all
     inputs: ClipBytes = ClipBytes()
     outputs: ClipBytes = ClipBytes()  # what evaluation stores for compute_metrics
     # In the words of the transformers that was measured.

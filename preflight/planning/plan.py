@@ -138,14 +138,18 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
 
         :param dataset: anything that :func:`preflight.scan` reads, or its corpus, with rows in the dataset's order.
         """
+        from preflight.corpus.formats.datasets import is_dataset
+        from preflight.corpus.scanner import scan
+        from preflight.corpus.tokenizers import tokenizer_for
         from preflight.frameworks.batch_sampler import PlanBatchSampler
-        from preflight.pipeline import scan_like
 
-        if tokenizer is not None:
-            from preflight.corpus.scanner import scan
+        if self.profile.limits.trainer and is_dataset(dataset):
+            from preflight.frameworks.hf.datasets import scan_for
 
-            dataset = dataset if isinstance(dataset, Corpus) else scan(dataset, tokenizer=tokenizer)
-        return PlanBatchSampler(self, scan_like(self.profile, dataset), shuffle, seed, world_size, rank)
+            dataset = scan_for(self, dataset, tokenizer)
+        elif not isinstance(dataset, Corpus):
+            dataset = scan(dataset, tokenizer=tokenizer_for(self.token_unit, tokenizer, "The plan"))
+        return PlanBatchSampler(self, dataset, shuffle, seed, world_size, rank)
 
     def for_trainer(self) -> trainer.TrainerAnswer:
         """For a Hugging Face model: ``.arguments`` for ``TrainingArguments``, and the figures behind them."""

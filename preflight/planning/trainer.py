@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
 from preflight.errors import InputError
+from preflight.memory.curve import Curve
 from preflight.memory.profile import Profile
 from preflight.memory.shape import Shape
 from preflight.memory.trainer_setup import Arguments, TrainerSetup
 from preflight.planning.capacity import Capacity
-from preflight.planning.forecast import peak_bytes
 from preflight.planning.keep import Ceiling, KeepRule
 
 if TYPE_CHECKING:
     from preflight.planning.plan import Plan
+
+STEADY = 0.005  # with more noise than this, a run says too little of the next one
 
 
 class TrainerAnswer(Struct, frozen=True, kw_only=True):
@@ -57,16 +60,17 @@ def answer(plan: Plan) -> TrainerAnswer:
     largest, size, steps = training_sizes(plan, plan.keep)
     worst = _worst(plan.keep, size)
     # Evaluation runs while a step's batches are alive, and each rank gathers the outputs of all.
-    held = (steps + 1) * setup.inputs.of(worst)
+    held = _batches_alive(plan, steps) * setup.inputs.of(worst)
     dev = plan.validation or plan
-    evaluation = Capacity(plan.profile.for_validation(), plan.budget)
+    evaluation = plan.profile.for_validation()
 
     def eval_peak(cuts: int) -> int:
         batch = _worst(dev.keep, cuts)
+        queued = (_batches_alive(plan, 1) - 1) * setup.inputs.of(batch)
         gathered = (ranks > 1) * (ranks + 1) * setup.outputs.of(batch)
-        return _peak(evaluation, dev.keep, cuts) + held + setup.inputs.of(batch) + gathered
+        return _peak(evaluation.train, dev.keep, cuts) + held + queued + gathered
 
-    most = min(int(evaluation.by_memory(dev.max_cut_seconds, dev.keep.max_cut_tokens)), _most_cuts(dev))
+    most = _most_cuts(dev, evaluation, dev.keep, None)
     eval_size = _largest(lambda cuts: eval_peak(cuts) <= plan.budget.usable_bytes, most)
     arguments: Arguments = {
         "per_device_train_batch_size": size,
@@ -89,7 +93,7 @@ def answer(plan: Plan) -> TrainerAnswer:
         worst_eval_batch=_worst(dev.keep, eval_size),
         eval_peak_bytes=eval_peak(eval_size),
         # Every append copies the whole store.
-        stored_output_bytes=plan.validation and 2 * setup.outputs.of(_worst(dev.keep, dev.kept_cuts)),
+        stored_output_bytes=2 * setup.outputs.of(_worst(dev.keep, dev.kept_cuts)) if plan.validation else None,
         keep=_as_filter(plan),
         eval_keep=_as_filter(plan.validation) if plan.validation else structs.replace(_as_filter(plan), frames=None),
     )
@@ -102,8 +106,7 @@ def worst_batches(plan: Plan) -> tuple[Shape, ...]:
 def training_sizes(plan: Plan, keep: KeepRule) -> tuple[int, int, int]:
     """The largest batch size that fits, the one to use, and its accumulation steps."""
     wanted, ranks = setup_of(plan).effective_batch_size, plan.budget.world_size
-    capacity = Capacity(plan.profile, plan.budget, plan.request.max_batch_seconds)
-    most = min(int(capacity(keep.max_cut_seconds, keep.max_cut_tokens)), _most_cuts(plan))
+    most = _most_cuts(plan, plan.profile, keep, plan.request.max_batch_seconds)
     each = wanted and math.ceil(wanted / ranks)
 
     def steps_for(cuts: int) -> int:
@@ -123,21 +126,47 @@ def training_sizes(plan: Plan, keep: KeepRule) -> tuple[int, int, int]:
 
 
 def _training_peak(plan: Plan, keep: KeepRule, cuts: int, steps: int) -> int:
-    """The Trainer moves all the batches of an update to the card before the first runs, and its loader holds one."""
-    queued = steps * setup_of(plan).inputs.of(_worst(keep, cuts))
-    return _peak(Capacity(plan.profile, plan.budget), keep, cuts) + queued + (steps > 1) * accumulation_bytes(plan)
+    queued = (_batches_alive(plan, steps) - 1) * setup_of(plan).inputs.of(_worst(keep, cuts))
+    return _peak(plan.profile.train, keep, cuts) + queued + (steps > 1) * accumulation_bytes(plan)
 
 
-def _peak(capacity: Capacity, keep: KeepRule, cuts: int) -> int:
-    return math.ceil(peak_bytes(capacity, keep.bound([_worst(keep, cuts)])).max())
+def _batches_alive(plan: Plan, steps: int) -> int:
+    """The Trainer moves all the batches of an update to the card at once. Its loader holds one more on the host."""
+    batches = steps + (plan.profile.device.kind == "cpu")
+    # For a stream, accelerate sends the batches of all ranks to each, and keeps an epoch's first.
+    return (batches + 1) * plan.budget.world_size if setup_of(plan).streams else batches
+
+
+def _peak(curve: Curve, keep: KeepRule, cuts: int) -> int:
+    return max(_bound(curve, shape) for shape in keep.bound([_worst(keep, cuts)]))
+
+
+@lru_cache(maxsize=256)
+def _bound(curve: Curve, shape: Shape) -> int:
+    """The fit's, or what the runs themselves prove where that is less: the fit must serve every shape, and the
+    Trainer needs only one, at which runs were made."""
+    from preflight.memory.fitting import MARGIN, Evidence
+
+    bound, resident = float(curve.upper_bytes(shape.cuts, shape.seconds, shape.tokens)), curve.resident_bytes
+    evidence = Evidence(curve.measurements, resident)
+
+    def proved(batch: Shape) -> float:
+        return resident + (evidence.most_bytes(batch) - resident) * (1 + MARGIN)
+
+    # An OOM that the runs would have ruled out shows that they prove too little here.
+    is_sound = curve.noise < STEADY and all(proved(run.shape) >= run.peak_bytes for run in curve.failures)
+    return math.ceil(min(bound, proved(shape)) if is_sound else bound)
+
+
+def _most_cuts(plan: Plan, profile: Profile, keep: KeepRule, max_batch_seconds: float | None) -> int:
+    """The limits other than memory. Only in a mix or a sample can a batch hold more clips than were scanned."""
+    unlimited = Capacity(profile, structs.replace(plan.budget, usable_bytes=2**62), max_batch_seconds)
+    clips = max(plan.kept_cuts, *(bucket.batch_size for bucket in plan.buckets))
+    return min(int(unlimited(keep.max_cut_seconds, keep.max_cut_tokens)), clips)
 
 
 def _worst(keep: KeepRule, cuts: int) -> Shape:
     return Shape(cuts, keep.max_cut_seconds, keep.max_cut_tokens)
-
-
-def _most_cuts(plan: Plan) -> int:
-    return max(plan.kept_cuts, *(bucket.batch_size for bucket in plan.buckets))  # a mix or a sample may repeat
 
 
 def _largest(fits: Callable[[int], bool], most: int, least: int = 1) -> int:

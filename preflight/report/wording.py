@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from preflight.corpus.findings import Finding
+from preflight.corpus.sources import is_other_format
 from preflight.corpus.summary import Summary
 from preflight.memory.budget import Budget
 from preflight.memory.profile import Profile
@@ -101,9 +102,10 @@ def level_rows(plan: Plan) -> list[tuple[str, ...]]:
 
 def corpus_sentence(summary: Summary) -> str:
     rates = "/".join(f"{rate / 1000:g}" for rate in sorted(summary.sampling_rates)[:4])
+    has_labels = summary.token_unit.fingerprint == "labels"  # a Trainer's rows, without their text
     parts = [plural(summary.cuts, "cut") + " sampled" * summary.is_sample, format_audio(summary.total_seconds)]
     parts += [f"{rates} kHz"] if rates else []
-    parts += [f"tokens are {summary.token_unit.name}" if summary.tokens else "no text"]
+    parts += [f"tokens are {summary.token_unit.name}" if summary.tokens or has_labels else "no text"]
     return ", ".join(parts)
 
 
@@ -143,6 +145,8 @@ def fix_advice(report: ScanReport) -> tuple[str, str] | None:
     plan = report.plan
     if plan is None or plan.profile.model.is_stand_in:
         return None
+    if any(is_other_format(source.name) or source.name.endswith("_dataset") for source in report.corpus.sources):
+        return None  # it takes only lhotse cuts
     if plan.repairable_seconds:
         reason = f"To keep up to {format_audio(plan.repairable_seconds)} of the dropped audio, chunked or merged:"
     elif any(found.kind == "cannot_fit" for found in plan.dropped):

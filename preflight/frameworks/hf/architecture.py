@@ -76,6 +76,13 @@ class Architecture:
         """The shortest clip that gives the encoder this many frames; 0 where the model does not say."""
         return self._samples_for(frames, adapter=False) / self.rate if self._counts_frames else 0.0
 
+    def input_seconds(self) -> tuple[float, float]:
+        """The seconds that each item of an input stands for, and those that its edges add."""
+        if self.window_seconds:
+            return 0.0, self.window_seconds
+        short, long = (len(self.features(seconds)[self.input_name]) for seconds in (1, 2))
+        return 1 / (long - short), 1 - short / (long - short)
+
     def input_bytes(self) -> ClipBytes:
         short, long = (sum(row.nbytes for row in self.features(seconds).values()) for seconds in (1, 2))
         return ClipBytes(fixed=max(2 * short - long, 0), per_second=long - short, per_token=8)

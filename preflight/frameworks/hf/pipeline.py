@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
@@ -43,7 +44,7 @@ def run(
     kept = selection.for_model(workload.effective_limits).require_some().kept
     changes: dict[str, Any] = {"effective_batch_size": effective_batch_size}
     if corpus.is_sample:  # the Trainer cannot group a stream
-        changes["sampling_arguments"] = {}
+        changes |= {"streams": True, "sampling_arguments": {}}
     each = math.ceil((effective_batch_size or 1) / (card.world_size or ranks.world_size()))
     if each > 1 and workload.accumulation_steps == 1:
         # Accumulating keeps gradients alive through the forward pass, so find out first whether it will be needed.
@@ -51,11 +52,13 @@ def run(
             at_once = remedies.largest_batch(plain, _largest_clip(corpus, kept, workload), each + 1, card, "Sizing")
         changes["holds_gradients"] = at_once.batch_size <= each
 
+    # One batch size depends on one shape, so the probes end at the longest clip that is kept.
+    probed = dataclasses.replace(corpus, seconds=np.where(kept, corpus.seconds, np.nan))
     with workload.changed(**changes) as chosen:
         device, failure = chosen.subject.device, None
         try:
             # Without a dev set, evaluation is still measured: on clips like those of training.
-            profile = calibrate(chosen, corpus, device, memory, dev=dev or corpus, progress=progress)
+            profile = calibrate(chosen, probed, device, memory, dev=dev or probed, progress=progress)
             result = confirm(plan(corpus, profile, dev=dev, **plan_options), chosen, device=device, progress=progress)
         except NothingFits as error:
             failure = str(error)  # the error itself would keep the failed step's tensors alive

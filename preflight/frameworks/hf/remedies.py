@@ -50,7 +50,7 @@ def largest_batch(workload: TrainerWorkload, clip: Shape, most: int, card: Card,
         explorer = Explorer(prober, usable)
         explorer.measurements.append(first.measurement)
         if first.measurement.peak_bytes < usable:
-            explorer.explore([clip], most)
+            explorer.explore([clip], clip, most)
         size = min(int(explorer.curve().capacity(clip.seconds, clip.tokens, usable)), most)
     fastest = max(run.shape.cuts / run.step_seconds for run in explorer.measurements)
     return Remedy(title, clip, size, fastest * bool(size))
@@ -76,6 +76,9 @@ def measure(workload: TrainerWorkload, clip: Shape, card: Card) -> tuple[Remedy,
 
 
 def explain_nothing_fits(workload: TrainerWorkload, clip: Shape, card: Card) -> NothingFits:
+    if largest_batch(workload, clip, 1, card, "Measuring").batch_size:
+        lighter = "fewer beams, or evaluating the loss alone" if workload.setup.beams else "shorter dev clips"
+        return NothingFits(f"Nothing fits: one clip trains, but evaluating one does not. What would help: {lighter}.")
     with card.probing(workload, "Measuring") as prober:
         model, budget = prober.model(), card.budget(prober)
     if (workload.setup.optimizer or "").startswith("adamw_torch") and "bit" not in str(workload.setup.optimizer):
@@ -94,7 +97,7 @@ def _candidates(workload: TrainerWorkload) -> dict[str, dict[str, Any]]:
     setup, subject = workload.setup, workload.subject
     model, on_gpu = subject.architecture.model, subject.device.type == "cuda"
     found: dict[str, dict[str, Any]] = {}
-    if not setup.checkpointing:
+    if not (setup.checkpointing or getattr(model, f"is_{setup.checkpointing_argument}", False)):
         found["gradient checkpointing"] = {"checkpointing": True}
     if setup.precision == "fp32":
         precision = "fp16" if on_gpu and torch.cuda.get_device_capability(subject.device) < (8, 0) else "bf16"

@@ -92,6 +92,8 @@ class Steps:
         inputs = {key: batch[key] for key in (architecture.input_name, "attention_mask") if key in batch}
         features = inputs[architecture.input_name]
         copies = [features.clone() for _ in range(2 if architecture.window_seconds else 0)]  # Whisper's segments
+        if architecture.window_seconds:  # ignored, but generate warns without one
+            inputs.setdefault("attention_mask", torch.ones_like(features[:, 0], dtype=torch.bool))
         length = architecture.limits().max_tokens or max(2 * batch["labels"].shape[1], 256)
         prompt = torch.tensor(architecture.labels(length - 2), device=features.device).repeat(len(features), 1)
         prompt[:, 0] = start = model.config.decoder_start_token_id
@@ -141,7 +143,9 @@ def configure(subject: Subject, setup: TrainerSetup) -> None:
         return
     name = setup.checkpointing_argument
     try:
-        getattr(model, f"{name}_enable")(getattr(subject.trainer.args, f"{name}_kwargs", None))
+        options = dict(getattr(subject.trainer.args, f"{name}_kwargs", None) or {})
+        layers = {key: options.pop(key) for key in ("every_n_layers", "offload") if key in options}
+        getattr(model, f"{name}_enable")(options or None, **layers)
     except (TypeError, AttributeError, ValueError) as error:
         raise InputError(
             f"Gradient checkpointing cannot be turned on for {type(model).__name__}: {type(error).__name__}: "

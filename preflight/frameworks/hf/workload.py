@@ -75,7 +75,7 @@ def hf_workload(
     _check_options(precision, {"gradient_checkpointing": gradient_checkpointing, **switches}, vocabulary, beams)
     device = resolve_device(device)
     counter = hf_tokenizers.load(name) if tokenizer is None else as_tokenizer(tokenizer)
-    pieces = counter and counter.vocabulary_size
+    pieces = counter.vocabulary_size if counter else None
     architecture = _build(transformers, name, device, vocabulary, pieces)
     model = architecture.model
     if architecture.is_seq2seq and not pieces:
@@ -134,6 +134,8 @@ def describe_setup(subject: Subject, precision: str, beams: int, **choices: Any)
         beams=beams,
         is_seq2seq=architecture.is_seq2seq,
         min_eval_seconds=architecture.seconds_for(1),
+        input_name=architecture.input_name,
+        input_seconds=architecture.input_seconds(),
         inputs=architecture.input_bytes(),
         outputs=architecture.output_bytes(generates=beams > 0),
         checkpointing_argument=checkpointing_argument(),

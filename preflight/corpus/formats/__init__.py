@@ -1,0 +1,1 @@
+"""Readers for inputs other than lhotse cut manifests. Each gives the scanner the same records."""

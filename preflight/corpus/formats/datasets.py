@@ -1,0 +1,95 @@
+"""Dataset objects: Hugging Face's, streaming or not, and any other whose rows are dictionaries."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from preflight.corpus.columns import Chunk
+from preflight.corpus.formats import arrow
+from preflight.corpus.formats.layout import Layout, ModelInput
+from preflight.corpus.manifests import Place
+from preflight.corpus.tokenizers import Tokenizer
+from preflight.corpus.workers import Task
+from preflight.errors import InputError
+
+SAMPLE_ROWS = 10_000
+
+
+def is_dataset(source: Any) -> bool:
+    """By where its class comes from, so that neither library is imported."""
+    if isinstance(source, list | tuple):
+        return bool(source) and isinstance(source[0], Mapping)
+    homes = [kind.__module__ for kind in type(source).__mro__]
+    return isinstance(source, DatasetRows) or any(
+        h.startswith(("datasets.", "torch.utils.data.dataset")) for h in homes
+    )
+
+
+def is_stream(dataset: Any) -> bool:
+    names = {kind.__name__ for kind in type(dataset).__mro__}
+    return "IterableDataset" in names or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))
+
+
+def is_table(dataset: Any) -> bool:
+    return any(
+        kind.__module__ == "datasets.arrow_dataset" and kind.__name__ == "Dataset" for kind in type(dataset).__mro__
+    )
+
+
+@dataclass
+class DatasetRows:
+    """A dataset to scan. Of a stream, only the first ``sample_rows`` are read."""
+
+    dataset: Any
+    model_input: ModelInput | None = None
+    sample_rows: int = SAMPLE_ROWS
+    name: str = "the dataset"
+    was_cut_short: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.dataset, dict):
+            splits = ", ".join(map(repr, self.dataset))
+            raise InputError(f"This dataset holds several splits ({splits}). Pass one, such as dataset['train'].")
+        if not self.sample_rows > 0:
+            raise InputError(f"sample_rows is {self.sample_rows}, expected the number of rows to read.")
+
+    def tasks(self) -> Iterator[Task]:
+        dataset = self.dataset
+        # Under a transform, the stored columns are not what the model gets.
+        if is_table(dataset) and not (self.model_input and dataset.format["type"] == "custom"):
+            layout = arrow.layout_of(self.name, dataset.data.schema, self.model_input)
+            needed = dataset.with_format("arrow").select_columns(layout.columns)
+            yield from arrow.batch_tasks(layout, needed.iter(max(arrow.rows_at_a_time(layout), 256)))
+            return
+        rows = iter(_undecoded(dataset)) if is_stream(dataset) else map(dataset.__getitem__, range(len(dataset)))
+        wanted, done = islice(rows, self.sample_rows) if is_stream(dataset) else rows, 0
+        while batch := list(islice(wanted, arrow.HEAVY_ROWS)):
+            yield Task(self._convert, (batch, done), Place(self.name), run_here=True)
+            done += len(batch)
+        self.was_cut_short = next(rows, None) is not None
+
+    def chunk(self, rows: list[Any], first_row: int, tokenizer: Tokenizer) -> Chunk:
+        if not all(isinstance(row, Mapping) for row in rows):
+            raise InputError(f"{self.name}, row {first_row}: expected rows that are dictionaries of columns.")
+        lists = {
+            name: isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0 for name, value in rows[0].items()
+        }
+        layout = Layout.of(self.name, lists, self.model_input)
+        values = {name: [row.get(name) for row in rows] for name in layout.columns}
+        if layout.kind == "input":
+            values[layout.length] = [None if value is None else len(value) for value in values[layout.length]]
+        return layout.chunk(values, first_row, tokenizer)
+
+    def _convert(self, data: tuple[list[Any], int], tokenizer: Tokenizer) -> list[Chunk]:
+        return [self.chunk(*data, tokenizer)]
+
+
+def _undecoded(stream: Any) -> Iterable[Any]:
+    """Audio that is still a column of the stream stays encoded; a ``map`` before it gets what it always did."""
+    for name, feature in (getattr(stream, "features", None) or {}).items():
+        if type(feature).__name__ == "Audio" and feature.decode:
+            stream = stream.cast_column(name, type(feature)(decode=False))
+    return stream

@@ -1,0 +1,65 @@
+"""The length of audio from its header, without decoding it."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from preflight.corpus.columns import Chunk, to_chunk
+from preflight.corpus.manifests import Place
+from preflight.corpus.records import utterance
+from preflight.corpus.tokenizers import Tokenizer
+from preflight.corpus.workers import Task
+from preflight.errors import InputError
+
+CLIPS_PER_TASK = 512
+
+
+class Clip(NamedTuple):
+    id: str
+    text: str | None
+    length: float | str  # seconds, or the path of the audio
+    origin: str = ""  # where the path was found, for errors
+
+
+def read_header(audio: Any) -> tuple[float, int]:
+    """Seconds and sampling rate of a path or an open file. A ``ValueError`` says why not."""
+    import soundfile
+
+    if isinstance(audio, str):
+        if re.match(r"\w+://", audio):
+            raise ValueError(f"{audio} is a URL, and preflight opens none")
+        if not os.path.isfile(audio):  # a pipe would block
+            raise ValueError(f"there is no file {audio}")
+    try:
+        with soundfile.SoundFile(
+            os.fsencode(audio) if isinstance(audio, str) and os.name == "posix" else audio
+        ) as file:
+            return file.frames / file.samplerate, file.samplerate
+    except (RuntimeError, TypeError) as error:
+        name = audio if isinstance(audio, str) else "its audio"
+        raise ValueError(
+            f"soundfile cannot read {name} ({str(getattr(error, 'error_string', error)).rstrip('.')})"
+        ) from None
+
+
+def clip_tasks(name: str, clips: Iterable[Clip], advice: str) -> Iterator[Task]:
+    """Headers are read by the scanner's workers. ``advice`` ends the error for one that cannot be read."""
+    clips = iter(clips)
+    while batch := list(islice(clips, CLIPS_PER_TASK)):
+        if known := not any(isinstance(clip.length, str) for clip in batch):
+            batch += islice(clips, 7 * CLIPS_PER_TASK)
+        yield Task(_read_clips, (batch, advice), Place(name), run_here=known, needs_fork=True)
+
+
+def _read_clips(data: tuple[list[Clip], str], tokenizer: Tokenizer) -> list[Chunk]:
+    clips, advice = data
+    cuts = []
+    for clip in clips:
+        try:
+            seconds, rate = read_header(clip.length) if isinstance(clip.length, str) else (clip.length, 0)
+        except ValueError as error:
+            raise InputError(f"{clip.origin}: {error}. {advice}") from None
+        cuts.append(utterance(clip.id, seconds, clip.text, rate))
+    return [to_chunk(cuts, tokenizer)]

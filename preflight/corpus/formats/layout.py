@@ -1,0 +1,146 @@
+"""Which columns of a dataset give each row's length and tokens, and the chunk that their values make."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+
+from preflight.corpus.columns import COLUMN_TYPES, UNKNOWN_SHARE, Chunk, Flag, _count_per_row, count_repeats, to_chunk
+from preflight.corpus.formats.headers import read_header
+from preflight.corpus.records import utterance
+from preflight.corpus.tokenizers import Tokenizer
+from preflight.errors import InputError
+
+# In order of preference. Not length or input_length, which are seconds in some recipes and samples in others.
+SECONDS_COLUMNS = ("duration", "audio_duration", "duration_seconds", "seconds", "duration_ms")
+TEXT_COLUMNS = ("text", "sentence", "transcription", "transcript", "normalized_text", "raw_text")
+AUDIO_COLUMNS = ("audio", "speech", "wav", "audio_filepath", "file", "path")
+ID_COLUMNS = ("id", "audio_id", "utterance_id", "segment_id")
+USUAL_RATE = 16_000
+
+Kind = Literal["seconds", "input", "audio"]
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """How the length of a prepared row's input converts to seconds."""
+
+    name: str
+    seconds_each: float
+    extra_seconds: float = 0.0
+    is_padded: bool = False  # to one length, which then says nothing of the clip
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str  # of the dataset
+    length: str
+    kind: Kind
+    scale: float
+    extra_seconds: float
+    text: str | None
+    labels: str | None
+    id: str | None
+    prefers_labels: bool
+    folder: str = ""  # what a relative audio path may start from
+
+    @classmethod
+    def of(cls, name: str, lists: Mapping[str, bool], model_input: ModelInput | None, folder: str = "") -> Layout:
+        """``lists`` says of each column whether its values are lists."""
+        seconds, audio = first_of(SECONDS_COLUMNS, lists), first_of(AUDIO_COLUMNS, lists)
+        given = model_input or ModelInput("input_values", 1 / USUAL_RATE)
+        is_prepared = lists.get(given.name, False)
+        how: tuple[str, Kind, float, float]
+        if is_prepared and ((model_input and not given.is_padded) or not (seconds or audio)):
+            how = given.name, "input", given.seconds_each, given.extra_seconds
+        elif seconds:
+            how = seconds, "seconds", 0.001 if seconds.lower().endswith("_ms") else 1.0, 0.0
+        elif audio and is_prepared and audio.lower() in ("file", "path"):  # often left over, and long gone
+            how = given.name, "input", given.seconds_each, given.extra_seconds
+        elif audio:
+            how = audio, "audio", 1.0, 0.0
+        else:
+            raise InputError(
+                f"{name}: no column gives the length of the audio (it has {', '.join(lists) or 'none'}). "
+                "Add one named duration, in seconds, or rename the audio column to audio."
+            )
+        labels = "labels" if lists.get("labels") else None
+        text, row_id = first_of(TEXT_COLUMNS, lists), first_of(ID_COLUMNS, lists)
+        return cls(name, *how, text, labels, row_id, model_input is not None or text is None, folder)
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in dict.fromkeys((self.length, self.text, self.labels, self.id)) if name]
+
+    def chunk(self, values: Mapping[str, Sequence[Any]], first_row: int, tokenizer: Tokenizer) -> Chunk:
+        """``values`` has each of :attr:`columns`; the values of an input column are already their lengths."""
+        cuts = []
+        for place, value in enumerate(values[self.length]):
+            row, text = first_row + place, values[self.text][place] if self.text else None
+            try:
+                seconds, rate = self._measure(value)
+                if not isinstance(text, str | None):
+                    raise ValueError(f"{self.text} is a {type(text).__name__}, expected text")
+            except ValueError as error:
+                advice = "Repair or remove the row" + ", or add a duration column" * (self.kind == "audio")
+                raise InputError(f"{self.name}, row {row}: {error}. {advice}.") from None
+            cuts.append(utterance(str(values[self.id][place]) if self.id else f"row {row}", seconds, text, rate))
+        # Labels are what the model will get, but they count as the scan's tokens only if its tokenizer made them.
+        if self.labels and (self.prefers_labels or tokenizer.unit.fingerprint.startswith("hf:")):
+            return _with_labels(to_chunk(cuts, Tokenizer()), values[self.labels], tokenizer, self.text is not None)
+        return to_chunk(cuts, tokenizer)
+
+    def _measure(self, value: Any) -> tuple[float, int]:
+        if value is None:
+            return math.nan, 0
+        if self.kind == "audio":
+            return self._measure_audio(value)
+        number = value.item() if hasattr(value, "item") else value
+        if not isinstance(number, Real) or isinstance(number, bool):
+            raise ValueError(f"{self.length} is {str(value)[:60]!r}, expected a number")
+        return round(float(number) * self.scale + self.extra_seconds, 8), 0
+
+    def _measure_audio(self, audio: Any) -> tuple[float, int]:
+        if hasattr(audio, "get_all_samples"):  # torchcodec's decoder, which has read only the header so far
+            return audio.metadata.duration_seconds_from_header, audio.metadata.sample_rate
+        if isinstance(audio, Mapping):
+            if audio.get("array") is not None and (rate := audio.get("sampling_rate")):
+                samples = audio["array"]
+                return (samples if isinstance(samples, int) else max(np.shape(samples))) / rate, rate
+            audio = audio.get("bytes") or audio.get("path")
+        if isinstance(audio, str):
+            return read_header(audio if os.path.exists(audio) or "://" in audio else os.path.join(self.folder, audio))
+        if isinstance(audio, bytes) or hasattr(audio, "seek"):
+            return read_header(io.BytesIO(audio) if isinstance(audio, bytes) else audio)
+        raise ValueError(f"{self.length} holds no file, path, or array with its sampling_rate")
+
+
+def first_of(wanted: Iterable[str], columns: Iterable[str]) -> str | None:
+    """The column with the first of the wanted names, in any letter case."""
+    named = {name.lower(): name for name in columns}
+    return next((named[name] for name in wanted if name in named), None)
+
+
+def _with_labels(chunk: Chunk, rows: Sequence[Any], tokenizer: Tokenizer, has_text: bool) -> Chunk:
+    rows = [() if row is None else row.tolist() if hasattr(row, "tolist") else row for row in rows]
+    tokens = np.fromiter(map(len, rows), np.int64, len(rows))
+    ids = np.fromiter(chain.from_iterable(rows), np.int64)
+    values = {"tokens": tokens}
+    real = ids >= 0  # padding to -100 takes memory, but no frames
+    values["repeats"] = np.minimum(count_repeats(np.where(real, ids, -1 - np.arange(len(ids))), tokens), 0xFFFF)
+    if not has_text and (starts := getattr(tokenizer, "word_starts", None)) is not None:
+        values["words"] = np.minimum(_count_per_row(np.isin(ids, starts), tokens) + (tokens > 0), 0xFFFF)
+    values["flags"] = (tokens == 0) * Flag.NO_TEXT
+    if tokenizer.unknown_id is not None:
+        unknown = _count_per_row(ids == tokenizer.unknown_id, tokens) > UNKNOWN_SHARE * tokens
+        values["flags"] += unknown * Flag.UNKNOWN_PIECES
+    chunk.columns |= {name: column.astype(COLUMN_TYPES[name]) for name, column in values.items()}
+    return chunk
