@@ -25,7 +25,9 @@ from preflight import FrameRule, InputError
 from preflight.cli import main
 from preflight.planning.keep import Ceiling, KeepRule
 from preflight.repair import pieces
+from preflight.repair.aligner import DEFAULT_MODEL
 from preflight.repair.ledger import Unbalanced
+from preflight.repair.rules import REASONS
 
 ITEMS = [cut("fine", 0, 5), cut("long", 10, 30, timed=True), cut("a", 50, 0.6), cut("b", 50.6, 0.6), cut("c", 70, 25)]
 LINES = [json.dumps(item).encode() for item in ITEMS]
@@ -260,3 +262,14 @@ def test_every_ceiling_and_the_frame_rule_of_a_plan_hold(tmp_path):
 def test_other_formats_are_refused(tmp_path):
     with pytest.raises(InputError, match="not a manifest of lhotse cuts"):
         run(tmp_path, [{"audio_filepath": "a.wav", "duration": 30.0, "text": "hello"}])
+
+
+def test_the_manual(tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[1] / "docs" / "fixing.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "train.jsonl.gz", ITEMS)
+    [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(code, {})
+    assert capsys.readouterr().out.startswith("no_evidence 1")
+    options = [option.opts[0] for option in main.get_command(None, "fix").params[1:]]
+    assert all(f"`{name}" in page for name in [*REASONS, *options, DEFAULT_MODEL])

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.util
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from preflight.errors import InputError
+from preflight.extras import import_extra
 from preflight.repair.acoustics import AcousticModel
 from preflight.repair.audio import CutAudio, Unreadable
 from preflight.repair.ctc import best_path
@@ -54,8 +54,7 @@ class Aligner:
     """Loads its model when the first cut needs it."""
 
     def __init__(self, name: str, device: str = "cpu", progress: bool = True) -> None:
-        if importlib.util.find_spec("transformers") is None:
-            raise InputError("--align needs transformers. Install it with: pip install 'lhotse-preflight[align]'")
+        import_extra("transformers", "align", "--align")
         _require_device(device)
         self._name, self._device, self._progress = name, device, progress
 

@@ -75,7 +75,7 @@ class Entry:
         self.segments: list[Segment] = []
         for number, (leaf, offset) in enumerate(leaves(item)):
             for supervision in leaf.get("supervisions") or ():
-                start, text = offset + supervision["start"], supervision.get("text") or ""
+                start, text = round(offset + supervision["start"], DIGITS), supervision.get("text") or ""
                 end = round(start + supervision["duration"], DIGITS)
                 text = text if text.strip() else ""
                 self.segments.append(Segment(supervision, start, end, text, number, leaf.get("start", 0) - offset))

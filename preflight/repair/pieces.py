@@ -38,7 +38,9 @@ def build_pieces(entry: Entry, spans: list[Span]) -> list[Item]:
                 texts[number] = text
         _share_out(segment, texts, spans, shares)
     for segment in entry.segments:
-        if not segment.text and segment.end > segment.start:
+        if not segment.text:
+            if not (segment.start < segment.end and segment.start < entry.seconds and segment.end > 0):
+                raise Unsplittable("a supervision has no duration or lies outside the cut, so no piece would hold it")
             covered = range(max(bisect_right(times, segment.start) - 1, 0), bisect_left(times, segment.end))
             _share_out(segment, dict.fromkeys(covered, ""), spans, shares)
 
@@ -112,7 +114,7 @@ def _clip_mix(entry: Entry, start: float, seconds: float, shares: list[Share]) -
         leaf.pop("supervisions", None)
     try:
         clipped = deserialize_cut(bare).truncate(offset=start, duration=seconds, preserve_id=True)
-    except (AssertionError, KeyError, TypeError, ValueError) as error:
+    except Exception as error:  # lhotse asserts, and its transforms import what they need
         raise Unsplittable(f"lhotse cannot clip this mix: {error}") from None
     piece: Item = clipped.to_dict()
     placed = 0

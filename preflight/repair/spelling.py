@@ -7,7 +7,7 @@ import unicodedata
 from functools import cache, lru_cache
 from typing import Any
 
-from preflight.errors import InputError
+from preflight.extras import import_extra
 
 MIN_LETTERS = 10
 
@@ -40,11 +40,4 @@ class Speller:
 
 @cache
 def _romanizer() -> Any:
-    try:
-        import uroman
-    except ImportError:
-        raise InputError(
-            "The text has letters that the alignment model lacks, and writing it in Latin letters needs uroman. "
-            "Install it with: pip install 'lhotse-preflight[align]'"
-        ) from None
-    return uroman.Uroman()
+    return import_extra("uroman", "align", "Aligning text in letters that the model lacks").Uroman()
