@@ -172,6 +172,8 @@ def to_cut(item: Any, line: int, refusals: Refusals) -> Cut:
 def _other_manifest(item: dict[str, Any]) -> str | None:
     if "type" in item and "storage_type" not in item:
         return None
+    if "audio_filepath" in item:
+        return "this is a NeMo entry among cuts. A NeMo manifest is JSON lines, and can be scanned but not fixed."
     for key, kind in (("sources", "recordings"), ("storage_type", "features"), ("recording_id", "supervisions")):
         if key in item:
             return f"this is a manifest of {kind}, not of cuts. {_NOT_CUTS}"
