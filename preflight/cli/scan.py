@@ -15,11 +15,13 @@ from preflight.errors import InputError, NothingFits
 @click.option("--save-plan", metavar="FILE", help="Write the plan, for plan.sampler and preflight fix.")
 @click.option("--effective-batch-size", type=COUNT, metavar="N", help="For hf: models, clips an update on all GPUs.")
 @click.option("--save-nemo", metavar="FILE", help="Write the plan as NeMo's train_ds settings, in YAML.")
+@click.option("--html", metavar="FILE", help="Write a report with plots, as one self-contained file.")
 def command(
     max_batch_seconds: float | None,
     save_plan: str | None,
     effective_batch_size: int | None,
     save_nemo: str | None,
+    html: str | None,
     **shared: Any,
 ) -> None:
     """Scan manifests and, given a device or a profile, plan the largest batches that never run out of memory.
@@ -33,7 +35,7 @@ def command(
     job = Job(**shared)
     job.require_plan({"--save-plan": save_plan, "--max-batch-seconds": max_batch_seconds})
     job.require_plan({"--save-nemo": save_nemo})
-    job.require_writable(save_plan, save_nemo)
+    job.require_writable(save_plan, save_nemo, html)
     plan = failure = None
     with quietly():
         corpus, dev = job.scan()
@@ -52,6 +54,10 @@ def command(
         save_nemo_yaml(plan, save_nemo)
 
     report = ScanReport(corpus, plan, dev, limits, save_plan, failure)
+    if html is not None:
+        from preflight.report.html import write_html
+
+        write_html(report, html)
     if job.as_json:
         from preflight.report.json_report import scan_json
 

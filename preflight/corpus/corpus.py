@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from msgspec import Struct
@@ -58,6 +58,11 @@ class Corpus:
     def __repr__(self) -> str:
         return f"Corpus({len(self):,} cuts, {self.total_seconds / 3600:,.1f} h, tokens are {self.token_unit.name})"
 
+    def _repr_html_(self) -> str:
+        from preflight.report.html import corpus_html
+
+        return corpus_html(self)
+
     @cached_property
     def valid(self) -> np.ndarray:
         """Which cuts have a usable duration. The others are a finding, and in no figure or plan."""
@@ -108,6 +113,14 @@ class Corpus:
         from preflight.corpus.findings import find_faults
 
         return find_faults(self)
+
+    def to_pandas(self) -> Any:
+        """A frame with a row for each cut. It needs pandas, and holds every id in memory."""
+        import pandas
+
+        names = ("seconds", "frames", "tokens", "words", "tokens_per_second")
+        columns = {name: getattr(self, name) for name in names}
+        return pandas.DataFrame({"id": list(self.ids), **columns, "sampling_rate": self.sampling_rates})
 
     def take(self, rows: Sequence[int] | np.ndarray) -> Corpus:
         """The corpus of the given rows (indexes, or a mask), in that order."""

@@ -79,6 +79,11 @@ class Profile(Struct, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"Profile({self.model.name} on {self.device.name}, {self.steps} steps)"
 
+    def _repr_html_(self) -> str:
+        from preflight.report.html import profile_html
+
+        return profile_html(self)
+
     def for_validation(self) -> Profile:
         """The profile of a validation step; a training step stands in for it where none was measured.
 

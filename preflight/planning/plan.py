@@ -69,6 +69,16 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
             f"{len(self.buckets)} buckets, {self.forecast.audio_per_step_seconds:,.0f} s of audio a step, {state})"
         )
 
+    def _repr_html_(self) -> str:
+        from preflight.report.html import plan_html
+
+        return plan_html(self)
+
+    @property
+    def corpus(self) -> Corpus | None:
+        """What it was planned for; None once it has been through a file."""
+        return vars(self).get("corpus")
+
     @property
     def min_cut_seconds(self) -> float:
         return self.keep.min_cut_seconds

@@ -78,6 +78,11 @@ class Verdict(Struct, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"Verdict({'safe' if self.safe else 'unsafe'}, worst batch {self.worst.shape})"
 
+    def _repr_html_(self) -> str:
+        from preflight.report.html import verdict_html
+
+        return verdict_html(self)
+
     @property
     def never_sampled_share(self) -> float:
         return self.never_sampled_cuts / self.cuts

@@ -49,8 +49,8 @@ def confirm(
     :param corpus: and ``dev``; needed only to shrink a plan that was read from a file.
     :param device: default: where the workload's model is.
     """
-    corpus = corpus or vars(plan).get("corpus")
-    dev = dev or (plan.validation and vars(plan.validation).get("corpus"))
+    corpus = corpus or plan.corpus
+    dev = dev or (plan.validation and plan.validation.corpus)
 
     def shrink(profile: Profile) -> Plan:
         if corpus is None or (plan.validation is not None and dev is None):

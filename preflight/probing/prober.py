@@ -96,7 +96,6 @@ class Prober:
         self.notes: list[str] = []
         self._snapshot, self._bar = snapshot, bar
         self._calls_per_step = 1
-        self._small_shape: Shape | None = None
         self._optimizer_calls: list[int] = []  # the calls in which an optimizer stepped
         self._searched: set[bool] = set()  # whether training, and validation, were watched for unlisted modules
 
@@ -128,7 +127,7 @@ class Prober:
 
     def warm_up(self, shape: Shape) -> Outcome:
         """Step until the optimizer has its state. Returns the last step, which is a valid measurement."""
-        calls, self._small_shape = self._optimizer_calls, shape
+        calls = self._optimizer_calls
         for count in range(1, MAX_WARM_UP_STEPS + 1):
             outcome = self.run(shape)
             if outcome.status == "oom":
@@ -151,13 +150,13 @@ class Prober:
 
     def finish(self) -> None:
         """DDP remembers which parameters unsynchronised steps used, and fails in the next step that leaves one of
-        them out. A synchronised step clears that."""
-        wrappers = [module for module in self._snapshot.modules if isinstance(module, DistributedDataParallel)]
-        tracking = [module for module in wrappers if module.find_unused_parameters]
-        for module in tracking:
-            module.require_backward_grad_sync = True
-        if tracking and self._small_shape is not None:
-            self.raise_failure(self.run(self._small_shape))
+        them out. A synchronised backward pass over all of them clears that."""
+        for module in self._snapshot.modules:
+            if isinstance(module, DistributedDataParallel) and module.find_unused_parameters:
+                with torch.enable_grad():
+                    total: Any = sum(tensor.sum() for tensor in module.parameters() if tensor.requires_grad)
+                    module.reducer.prepare_for_backward([total])
+                    total.backward()
 
     def _require_real_step(self) -> None:
         tensors, device = inventory.parameters(self._snapshot), self.meter.device

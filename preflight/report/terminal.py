@@ -8,7 +8,7 @@ from preflight.planning.plan import Plan
 from preflight.report import paste, wording
 from preflight.report.scan_report import ScanReport
 from preflight.report.screen import Screen
-from preflight.units import format_audio, format_seconds, printable
+from preflight.units import format_audio
 
 BAR_WIDTH = 30
 
@@ -52,9 +52,7 @@ def _print_plan(screen: Screen, plan: Plan, report: ScanReport) -> None:
         screen.paragraph("", wording.stand_in_warning(plan.profile), "bold yellow")
     state, sentence = wording.plan_headline(plan)
     screen.paragraph(sentence, f"{state}:", "bold green" if plan.confirmed else "bold yellow")
-    screen.paragraph(wording.kept_sentence(plan, report.summary.cuts, report.summary.total_seconds))
-    sentences = [*wording.budget_sentences(plan.budget), wording.validation_sentence(plan, report.dev_summary)]
-    for sentence in [*sentences, *plan.profile.notes, *plan.notes]:
+    for sentence in wording.plan_details(plan, report):
         screen.paragraph(sentence)
     screen.table(wording.LEVEL_COLUMNS, wording.level_rows(plan))
     screen.blank()
@@ -77,22 +75,7 @@ def _print_histogram(screen: Screen, summary: Summary) -> None:
 
 
 def _print_distributions(screen: Screen, summary: Summary) -> None:
-    columns = {
-        "seconds": summary.seconds,
-        "frames": summary.frames,
-        "tokens": summary.tokens,
-        "tokens/s": summary.tokens_per_second,
-    }
-    rows = [
-        (name, *(f"{value:,.0f}" if value >= 1000 else f"{value:.4g}" for value in values))
-        for name, spread in columns.items()
-        if spread is not None
-        for values in [(spread.min, *(spread.percentiles[key] for key in ("1", "50", "99", "99.9")), spread.max)]
-    ]
-    if not rows:
-        return
-    screen.blank()
-    screen.table(("", "min", "1%", "median", "99%", "99.9%", "max"), rows)
-    for title, cuts in (("Longest:", summary.longest), ("Shortest:", summary.shortest)):
-        named = (f"{printable(cut.id, wording.ID_WIDTH)} ({format_seconds(cut.seconds or 0)})" for cut in cuts[:3])
-        screen.paragraph(", ".join(named), title, hang="  ")
+    if summary.seconds is not None:
+        screen.blank()
+        screen.table(wording.DISTRIBUTION_COLUMNS, wording.distribution_rows(summary))
+        screen.paragraphs(wording.extreme_cuts(summary))

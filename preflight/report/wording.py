@@ -14,6 +14,7 @@ from preflight.report.scan_report import ScanReport
 from preflight.units import format_audio, format_bytes, format_seconds, plural, printable
 
 ID_WIDTH = 100
+DISTRIBUTION_COLUMNS = ("", "min", "1%", "median", "99%", "99.9%", "max")
 LEVEL_COLUMNS = ("Level", "Peak", "Padding", "Steps", "Audio/step", "Epoch", "Lost")
 
 
@@ -39,6 +40,15 @@ def plan_headline(plan: Plan) -> tuple[str, str]:
         return "Confirmed plan", f"{what}. Its worst batches ran ({plural(plan.profile.steps, 'step')} in all).{answer}"
     reach = " It reaches past the probed range." if plan.extrapolates else ""
     return "Plan, not confirmed", f"{what}, predicted from the profile; no batch was run.{reach}{answer}"
+
+
+def plan_details(plan: Plan, report: ScanReport | None) -> list[str]:
+    """What follows the headline. A plan that was read from a file has no report."""
+    lines = budget_sentences(plan.budget)
+    if report is not None:
+        kept = kept_sentence(plan, len(report.corpus), report.corpus.total_seconds)
+        lines = [kept, *lines, validation_sentence(plan, report.dev_summary)]
+    return [*lines, *plan.profile.notes, *plan.notes]
 
 
 def kept_sentence(plan: Plan, cuts: int, total_seconds: float) -> str:
@@ -109,6 +119,31 @@ def corpus_sentence(summary: Summary) -> str:
     return ", ".join(parts)
 
 
+def distribution_rows(summary: Summary) -> list[tuple[str, ...]]:
+    columns = {"seconds": summary.seconds, "frames": summary.frames, "tokens": summary.tokens}
+    rows = []
+    for name, spread in (columns | {"tokens/s": summary.tokens_per_second}).items():
+        if spread is not None:
+            values = (spread.min, *(spread.percentiles[key] for key in ("1", "50", "99", "99.9")), spread.max)
+            digits = 3 if name == "tokens/s" else 4
+            whole = name in ("frames", "tokens")
+            rows.append((name, *(f"{v:,.0f}" if whole or v >= 1000 else f"{v:.{digits}g}" for v in values)))
+    return rows
+
+
+def extreme_cuts(summary: Summary) -> list[tuple[str, str]]:
+    if summary.min_seconds == summary.max_seconds:
+        return []
+    shown = min(3, (summary.cuts + 1) // 2)
+    return [
+        (
+            title,
+            ", ".join(f"{printable(cut.id, ID_WIDTH)} ({format_seconds(cut.seconds or 0)})" for cut in cuts[:shown]),
+        )
+        for title, cuts in (("Longest:", summary.longest), ("Shortest:", summary.shortest))
+    ]
+
+
 def finding_sentences(found: Finding, examples: int = 2) -> tuple[str, str]:
     """What was found, and the rest: which cuts, and what to do."""
     if not found.ids:
@@ -148,7 +183,8 @@ def fix_advice(report: ScanReport) -> tuple[str, str] | None:
     if any(is_other_format(source.name) or source.name.endswith("_dataset") for source in report.corpus.sources):
         return None  # it takes only lhotse cuts
     if plan.repairable_seconds:
-        reason = f"To keep up to {format_audio(plan.repairable_seconds)} of the dropped audio, chunked or merged:"
+        reason = f"To keep up to {format_audio(plan.repairable_seconds)} of the dropped audio, chunked or merged"
+        reason += " (add --align if long cuts have text but no word times):"
     elif any(found.kind == "cannot_fit" for found in plan.dropped):
         reason = "To set the dropped cuts aside, each with its reason:"
     else:

@@ -1,0 +1,58 @@
+"""The plots of a report, as images to embed. They are drawn without pyplot, so no window or backend is involved."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from io import BytesIO
+from typing import Any
+
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+from preflight.corpus.corpus import Corpus
+from preflight.memory.limits import Limits
+from preflight.planning.plan import Plan
+from preflight.report.plots import data, memory
+from preflight.report.plots.axes import FIGURE_INCHES
+
+DOTS_PER_INCH = 150
+
+
+@dataclass(frozen=True)
+class Image:
+    description: str
+    source: str
+
+
+def render(draw: Callable[..., Any], description: str) -> Image:
+    figure = Figure(FIGURE_INCHES, DOTS_PER_INCH, facecolor="white")
+    # Fixed margins, since a layout engine would draw everything twice.
+    left = 0.29 if getattr(draw, "func", None) is memory.breakdown else 0.125
+    figure.subplots_adjust(left=left, right=0.93, bottom=0.17, top=0.91)
+    draw(ax=figure.subplots())
+    file = BytesIO()
+    FigureCanvasAgg(figure).print_png(file, metadata={"Software": None}, pil_kwargs={"compress_level": 3})
+    return Image(description, "data:image/png;base64," + base64.b64encode(file.getvalue()).decode())
+
+
+def corpus_images(corpus: Corpus, dev: Corpus | None, plan: Plan | None, limits: Limits | None) -> Iterator[Image]:
+    """Duration first, and only the plots that the corpus has the data for."""
+    histogram = partial(
+        data.histogram, corpus if dev is None else {"train": corpus, "dev": dev}, plan=plan, limits=limits
+    )
+    yield render(histogram, "Histogram of durations")
+    if corpus.tokens.any():
+        yield render(partial(data.density, corpus, plan, limits=limits), "Duration against tokens, with the limits")
+    yield render(partial(histogram, by="hours"), "Hours of audio by duration")
+    if corpus.tokens.any():
+        yield render(partial(histogram, "tokens_per_second"), "Histogram of speaking rates")
+
+
+def plan_images(plan: Plan) -> Iterator[Image]:
+    if plan.prices and plan.profile.limits.trainer is None:
+        yield render(partial(memory.prices, plan), "Audio a step and hours kept at tighter length limits")
+    yield render(partial(memory.breakdown, plan), "Where the memory goes in the worst batch")
+    yield render(partial(memory.fit, plan), "Predicted against measured peak memory")

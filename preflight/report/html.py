@@ -1,0 +1,89 @@
+"""The self-contained HTML report, and the notebook display of a corpus, profile, plan or verdict."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+from itertools import islice
+from typing import Any
+
+import jinja2
+
+from preflight import __version__, files
+from preflight.corpus.corpus import Corpus
+from preflight.memory.profile import Profile
+from preflight.planning.plan import Plan
+from preflight.planning.verdict import Verdict
+from preflight.report import figures, paste, verdict_text, wording
+from preflight.report.plots import memory
+from preflight.report.scan_report import ScanReport
+from preflight.units import format_bytes, plural, printable
+
+LISTED_IDS = 100  # for each finding; --json has more
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("preflight.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(wording=wording, listed_ids=LISTED_IDS, version=__version__)
+    environment.filters.update(printable=printable, code=lambda code: "\n".join(map(printable, code.split("\n"))))
+    return environment
+
+
+def write_html(report: ScanReport, path: files.PathLike) -> None:
+    plan = report.plan
+    page = (
+        _templates()
+        .get_template("report.jinja")
+        .render(
+            report=report,
+            snippets=paste.snippets(report),
+            corpus_images=list(figures.corpus_images(report.corpus, report.dev, plan, None if plan else report.limits)),
+            plan_images=list(figures.plan_images(plan)) if plan else [],
+        )
+    )
+    with files.write_atomically(path) as file:
+        file.write(page.encode("utf-8", "backslashreplace"))
+
+
+def corpus_html(corpus: Corpus) -> str:
+    images = list(islice(figures.corpus_images(corpus, None, None, None), 2))
+    return _cell("corpus_cell", ScanReport(corpus), images)
+
+
+def profile_html(profile: Profile) -> str:
+    model, curve, probed = profile.model, profile.train, profile.train.probed
+    rows = [
+        ("Model", f"{model.name}, {model.parameters / 1e6:,.1f} M parameters" + " (a stand-in)" * model.is_stand_in),
+        ("Measured on", f"{profile.device.name}, torch {profile.device.torch_version}"),
+        ("Probes", f"{plural(profile.steps, 'step')}, {plural(profile.ooms, 'OOM')}"),
+        ("Probed up to", f"{probed.max_cuts:,} cuts, {probed.max_seconds:.4g} s, {probed.max_tokens:,} tokens"),
+        ("Between steps", format_bytes(curve.resident_bytes)),
+        ("Peaks vary by", f"{curve.noise:.1%}"),
+        *(("Note", note) for note in profile.notes),
+    ]
+    return _cell(
+        "profile_cell", rows, [figures.render(partial(memory.fit, profile), "Predicted against measured peak")]
+    )
+
+
+def plan_html(plan: Plan) -> str:
+    """A plan that was read from a file has no corpus to draw."""
+    corpus, dev = plan.corpus, plan.validation and plan.validation.corpus
+    report = None if corpus is None else ScanReport(corpus, plan, dev)
+    images = [] if corpus is None else list(islice(figures.corpus_images(corpus, dev, plan, None), 2))[-1:]
+    images += islice(figures.plan_images(plan), 1)
+    return _cell("plan_cell", plan, report, paste.snippets(report) if report else [], images)
+
+
+def verdict_html(verdict: Verdict) -> str:
+    return _cell("verdict_cell", list(verdict_text.paragraphs(verdict)))
+
+
+def _cell(name: str, *arguments: Any) -> str:
+    return str(getattr(_templates().get_template("parts.jinja").module, name)(*arguments))
