@@ -23,7 +23,7 @@ from preflight.repair import merging, neighbours
 from preflight.repair.entries import DIGITS, Entry, with_note
 from preflight.repair.ledger import FixResult, Ledger, Outcome, set_aside
 from preflight.repair.reading import Block, Manifest, split_lines
-from preflight.repair.rules import Rules, keep_rule, overshoot_seconds
+from preflight.repair.rules import Rules, keep_rule, overshoot_seconds, planned_rule
 from preflight.repair.splitting import Align, split
 from preflight.repair.survey import Survey, run_pass, take_survey
 from preflight.repair.writing import output_paths, write_both
@@ -53,7 +53,7 @@ def fix(
 
     :param manifest: a cut manifest's path, ``"-"`` for stdin, or a ``CutSet``.
     :param output: a path that ends in ``.jsonl`` or ``.jsonl.gz``.
-    :param plan: a plan or its file. Every cut written is one that it keeps; limits given beside it tighten it.
+    :param plan: a plan or its file. Every cut written is one that its sampler serves; limits given beside it tighten it.
     :param tokenizer: what counts as a token, as for :func:`preflight.scan`. Default: the plan's, or characters.
     :param align: a Hugging Face CTC model's name or folder, or ``True`` for the default, to find the word times
         of long cuts that have none.
@@ -65,7 +65,7 @@ def fix(
         from preflight.planning.plan import Plan
 
         plan = Plan.from_file(plan)
-    keep = keep_rule(plan.keep if plan else None, min_cut_seconds, max_cut_seconds, max_cut_tokens)
+    keep = keep_rule(planned_rule(plan) if plan else None, min_cut_seconds, max_cut_seconds, max_cut_tokens)
     rules = Rules(keep, tokenizer_for(plan.token_unit, tokenizer, "The plan") if plan else as_tokenizer(tokenizer))
     if not 0 <= max_gap_seconds < math.inf:
         raise InputError(f"--max-gap-seconds is {max_gap_seconds}, expected seconds from 0 up, such as 0.3.")

@@ -14,10 +14,12 @@ from preflight.corpus.columns import SUPERVISION_TOLERANCE_SECONDS, count_repeat
 from preflight.corpus.tokenizers import Tokenizer
 from preflight.errors import InputError
 from preflight.planning.keep import Ceiling, KeepRule
+from preflight.planning.plan import Plan
 from preflight.repair.entries import Entry
 from preflight.units import format_seconds, plural
 
 NO_SECONDS_LIMIT, NO_TOKEN_LIMIT = 1e30, 2**62
+SHORT_PIECE_SECONDS = 1.0
 MERGEABLE_SECONDS = 1.0  # a cut this short that lacks frames for its tokens can borrow them from a neighbour
 
 # A cut within the limits is judged by bounds that hold in any language, not against the corpus's median. So a
@@ -126,6 +128,12 @@ def overshoot_seconds(entry: Entry) -> float:
 
 def _describe(words: int, seconds: float) -> str:
     return f"{plural(words, 'word')} in {format_seconds(seconds)}"
+
+
+def planned_rule(plan: Plan) -> KeepRule:
+    """The plan's minimum is only its shortest cut. Where that is long, shorter pieces train just as well."""
+    needed = max(plan.profile.limits.for_manifest().min_cut_seconds, plan.request.min_cut_seconds or 0)
+    return structs.replace(plan.keep, min_cut_seconds=min(plan.min_cut_seconds, max(needed, SHORT_PIECE_SECONDS)))
 
 
 def keep_rule(

@@ -44,6 +44,9 @@ class Record(dict[Any, Any]):
     def __init__(self, *arguments: Any, **named: Any) -> None:
         pass
 
+    def __call__(self, *arguments: Any) -> Record:
+        return Record(*arguments)
+
     def __setstate__(self, state: Any) -> None:
         if isinstance(state, dict):
             self.update(state)
