@@ -75,7 +75,9 @@ def _plan(arguments, name, scratch):
     from preflight.frameworks.models import load_workload
 
     gibibytes, options = MODELS[name]
-    memory = REHEARSAL_BYTES if arguments.device == "cpu" else gibibytes * _runs.GiB
+    memory = gibibytes * _runs.GiB
+    if arguments.device == "cpu":  # which has no fp16
+        memory, options = REHEARSAL_BYTES, options | {"precision": "bf16"}
     workload = load_workload(f"hf:{_folder(arguments, name, scratch)}", arguments.device, None, options)
     corpus = preflight.scan(arguments.manifest, workload=workload, progress=False)
     plan = run(corpus, workload, memory, max_cut_seconds=30, measure_remedies=False, progress=False)
