@@ -1,6 +1,7 @@
 """Small Hugging Face models and datasets, and real Trainer runs under preflight's meter."""
 
 import json
+import os
 import string
 import sys
 
@@ -71,8 +72,10 @@ def write_manifest(path, pairs):
 
 def processor_of(folder):
     extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
-    whisper = {"language": "en", "task": "transcribe"} if hasattr(extractor, "chunk_length") else {}
-    return extractor, transformers.AutoTokenizer.from_pretrained(folder, **whisper)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    if hasattr(tokenizer, "set_prefix_tokens"):
+        tokenizer.set_prefix_tokens(language="en", task="transcribe")
+    return extractor, tokenizer
 
 
 def prepared_rows(folder, pairs):
@@ -108,6 +111,7 @@ def build_model(folder):
 
 
 def make_trainer(folder, train, dev, output, model=None, kind=None, collator=None, **arguments):
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves an earlier Trainer's there
     model = build_model(folder) if model is None else model
     extractor, prefix = processor_of(folder)[0], "Seq2Seq" * model.config.is_encoder_decoder
     quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}

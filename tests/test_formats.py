@@ -179,7 +179,7 @@ def test_the_same_clips_give_the_same_corpus_and_plan(formats, expected, name):
 
 def test_the_real_nemo_manifest(shared):
     path = shared / "data" / "nemo" / "egyptian_arabic.json.gz"
-    rows, corpus = [json.loads(line) for line in gzip.open(path)], preflight.scan(path)
+    rows, corpus = list(map(json.loads, gzip.decompress(path.read_bytes()).splitlines())), preflight.scan(path)
     assert corpus.seconds.tolist() == [row["duration"] for row in rows] and len(corpus) == 2199
     assert corpus.tokens.tolist() == [len(row["text"]) for row in rows]
     assert not corpus.refusals
@@ -235,12 +235,13 @@ NEMO = {"audio_filepath": "a.wav", "duration": 1.5, "text": "hi"}
         ({"a.wav": ["not audio"]}, r"soundfile cannot read .*a.wav \(.*\). Convert or remove"),
         ({"a.m4a": ["not audio"]}, "soundfile cannot read .*a.m4a"),
         ({"a.wav": [], "metadata.csv": ["file_name,text", "a.wav,one, two"]}, "metadata.csv, line 2: more fields"),
-        ({"a.wav": [], "metadata.csv": ["file_name;text", "a.wav;one"]}, "line 2: it has no file_name"),
+        ({"a.wav": [], "metadata.csv": ["file_name;text", "a.wav;one"]}, "line 1: expected a header with file_name"),
         ({"a.wav": [], "metadata.jsonl": [{"file_name": "b.wav"}]}, "its metadata names .*b.wav, which is not there"),
         ({"notes.txt": []}, "a folder without Shar's"),
         ({"train-0.parquet": [], "test-0.parquet": []}, "it mixes test and train"),
         ({"dataset_dict.json": []}, "it holds several splits"),
         ({"nemo.json": [NEMO, "", {**NEMO, "duration": "n/a"}]}, 'nemo.json, line 3: duration is "n/a", expected sec'),
+        ({"nemo.json": [[NEMO]]}, "line 1: this is a NeMo entry among cuts. A NeMo manifest is JSON lines"),
         ({"nemo.json": [NEMO, {"audio_filepath": "b"}]}, "line 2: Object missing required field duration"),
         ({"nemo.json": [NEMO, '{"audio_filepath": "b", "dur']}, "line 2: not valid JSON"),
         ({"nemo.json": [{**NEMO, "text": None, "text_filepath": "a.txt"}]}, "line 1: its transcript is in another"),

@@ -67,7 +67,8 @@ def answer(plan: Plan) -> TrainerAnswer:
     def eval_peak(cuts: int) -> int:
         batch = _worst(dev.keep, cuts)
         queued = (_batches_alive(plan, 1) - 1) * setup.inputs.of(batch)
-        gathered = (ranks > 1) * (ranks + 1) * setup.outputs.of(batch)
+        # On a CPU, moving a batch's outputs to the host frees nothing.
+        gathered = ((ranks > 1) * (ranks + 1) + (plan.profile.device.kind == "cpu")) * setup.outputs.of(batch)
         return _peak(evaluation.train, dev.keep, cuts) + held + queued + gathered
 
     most = _most_cuts(dev, evaluation, dev.keep, None)

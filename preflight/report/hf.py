@@ -71,7 +71,9 @@ def price_sentence(plan: Plan) -> str | None:
     if plan.profile.limits.pads_to_seconds:
         return None
     offers, best = [], plan.for_trainer().largest_batch_size
-    for price in plan.prices:
+    for price in sorted(plan.prices, key=lambda price: price.lost_seconds):
+        if price.min_cut_seconds > plan.min_cut_seconds or price.max_cut_seconds >= plan.max_cut_seconds:
+            continue  # short clips never set the batch size
         edge = min(bucket.max_seconds for bucket in plan.buckets if bucket.max_seconds >= price.max_cut_seconds)
         tokens = max(bucket.max_tokens for bucket in plan.buckets if bucket.max_seconds <= edge)
         size = training_sizes(plan, structs.replace(plan.keep, ceilings=(Ceiling(price.max_cut_seconds, tokens),)))[0]

@@ -80,7 +80,7 @@ def _metadata(folder: str, name: str) -> Transcripts:
             content = read_whole(file.pieces())
         for line, row in _csv_rows(content) if name.endswith(".csv") else _json_rows(content):
             if not isinstance(row, dict) or not isinstance(row.get("file_name"), str):
-                raise BadLine(line, "it has no file_name. Give each row one, under a header separated by commas.")
+                raise BadLine(line, "it has no file_name. Give each row one.")
             column = first_of(TEXT_COLUMNS, row)
             text = row[column] if column else None
             if not isinstance(text, str | None):
@@ -100,6 +100,8 @@ def _json_rows(content: bytearray) -> Iterator[tuple[int, Any]]:
 def _csv_rows(content: bytearray) -> Iterator[tuple[int, Any]]:
     reader = csv.DictReader(io.StringIO(decode_text(content), newline=""), skipinitialspace=True, strict=True)
     try:
+        if "file_name" not in [name.strip().lower() for name in reader.fieldnames or ()]:
+            raise BadLine(1, "expected a header with file_name, separated by commas. Save it again as such a CSV.")
         for row in reader:
             if any(row.pop(None, ())):
                 raise BadLine(reader.line_num, "more fields than the header has. Put quotes around text with commas.")

@@ -74,7 +74,9 @@ class Layout:
             )
         labels = "labels" if lists.get("labels") else None
         text, row_id = first_of(TEXT_COLUMNS, lists), first_of(ID_COLUMNS, lists)
-        return cls(name, *how, text, labels, row_id, model_input is not None or text is None, folder)
+        length, kind, scale, extra_seconds = how
+        prefers_labels = model_input is not None or text is None
+        return cls(name, length, kind, scale, extra_seconds, text, labels, row_id, prefers_labels, folder)
 
     @property
     def columns(self) -> list[str]:

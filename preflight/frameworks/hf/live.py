@@ -58,7 +58,7 @@ def live_workload(trainer: Any, processor: Any = None) -> TrainerWorkload:
     is_named = trainer.optimizer is None and getattr(trainer, "optimizer_cls_and_kwargs", None) is None
     setup = describe_setup(
         subject,
-        precision="bf16" if args.bf16 else "fp16" if args.fp16 else "fp32",
+        precision=_precision(trainer),
         checkpointing=bool(getattr(args, checkpointing_argument())),
         optimizer=getattr(args.optim, "value", args.optim) if is_named else None,
         beams=beams,
@@ -102,6 +102,14 @@ def _require_measurable(trainer: Any) -> None:
             f"The Trainer would spread each batch over {trainer.args.n_gpu} GPUs with DataParallel, which loads the "
             "first more than the rest. Launch with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES."
         )
+
+
+def _precision(trainer: Any) -> str:
+    """``accelerate launch`` can turn mixed precision on where the arguments do not."""
+    if trainer.args.bf16 or trainer.args.fp16:
+        return "bf16" if trainer.args.bf16 else "fp16"
+    scaled = getattr(trainer.accelerator, "scaler", None) is not None
+    return "fp16" if scaled else "bf16" if trainer.accelerator.native_amp else "fp32"
 
 
 def _sampling(trainer: Any, architecture: Architecture, row: Mapping[str, Any]) -> Arguments:

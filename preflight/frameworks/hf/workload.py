@@ -197,4 +197,5 @@ def _build(
         )
     with device:
         model = family.from_config(config)
-    return Architecture(model.to(device, torch.float32), extractor)
+    # from_pretrained can leave every weight trainable, even Whisper's position table.
+    return Architecture(model.to(device, torch.float32).requires_grad_(), extractor)
