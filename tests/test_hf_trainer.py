@@ -64,6 +64,16 @@ def test_wav2vec2_trains_and_evaluates_just_under_the_bound(wav2vec2, rows, tmp_
     assert_tight(hf.peaks_of(trainer, "48MiB")[0], max(answer.peak_bytes, answer.eval_peak_bytes))
 
 
+def test_a_clip_that_cannot_fit_does_not_loosen_the_bound(wav2vec2, rows, tmp_path):
+    workload = preflight.hf.workload(wav2vec2)
+    corpus = preflight.scan(hf.write_manifest(tmp_path / "cuts.jsonl", [*PAIRS, (40.0, "a fox")]), workload=workload)
+    plan = pipeline.run(corpus, workload, "32MiB", measure_remedies=False)
+    answer = plan.for_trainer()
+    trainer = hf.make_trainer(wav2vec2, [rows[0]] * 20, rows[:1], tmp_path, max_steps=2, **answer.arguments)
+    assert plan.dropped[0].kind == "cannot_fit"
+    assert_tight(hf.peaks_of(trainer, "32MiB")[0], answer.peak_bytes)
+
+
 def test_whisper_tiny_trains_and_evaluates_just_under_the_bound(tmp_path):
     folder = hf.hub_folder("openai/whisper-tiny", ["*.json", "*.txt", "model.safetensors"])
     pairs = hf.clips(2, 2, 20, words_a_second=1)

@@ -13,6 +13,7 @@ from preflight.corpus.corpus import Corpus
 from preflight.errors import InputError, NothingFits
 from preflight.frameworks.hf import remedies
 from preflight.frameworks.hf.workload import TrainerWorkload
+from preflight.memory.profile import Profile
 from preflight.memory.shape import Shape
 from preflight.planning.plan import Plan
 from preflight.planning.planner import plan
@@ -20,6 +21,7 @@ from preflight.planning.selection import Selection
 from preflight.probing import ranks
 from preflight.probing.calibration import calibrate
 from preflight.probing.confirmation import confirm
+from preflight.probing.explorer import Explorer
 
 LITTLE = 4  # clips a batch; with fewer, the remedies are measured
 USUAL_SHARE = 0.99  # of the clips; where nothing fits, one freak should not make every remedy look useless
@@ -59,7 +61,10 @@ def run(
         try:
             # Without a dev set, evaluation is still measured: on clips like those of training.
             profile = calibrate(chosen, probed, device, memory, dev=dev or probed, progress=progress)
-            result = confirm(plan(corpus, profile, dev=dev, **plan_options), chosen, device=device, progress=progress)
+            result = plan(corpus, profile, dev=dev, **plan_options)
+            if result.kept_cuts < kept.sum():  # the card dropped some, so the probes ended past the worst batch
+                result = plan(corpus, _probed_at_worst(result, chosen, card), dev=dev, **plan_options)
+            result = confirm(result, chosen, device=device, progress=progress)
         except NothingFits as error:
             failure = str(error)  # the error itself would keep the failed step's tensors alive
         if failure is not None:
@@ -75,6 +80,16 @@ def run(
     remedied = structs.replace(result, profile=structs.replace(result.profile, remedies=measured))
     vars(remedied).update(vars(result))
     return remedied
+
+
+def _probed_at_worst(draft: Plan, workload: TrainerWorkload, card: remedies.Card) -> Profile:
+    profile, clips = draft.profile, draft.keep.bound([Shape(1, draft.max_cut_seconds, draft.keep.max_cut_tokens)])
+    with card.probing(workload, "Calibrating") as prober:
+        prober.warm_up(profile.train.measurements[0].shape)
+        explorer = Explorer(prober, draft.budget.usable_bytes, known=profile.train)
+        explorer.explore(list(clips), clips[0], draft.kept_cuts)
+    steps, ooms = profile.steps + prober.steps, profile.ooms + prober.ooms
+    return structs.replace(profile, train=explorer.curve(), steps=steps, ooms=ooms)
 
 
 def _largest_clip(corpus: Corpus, kept: np.ndarray, workload: TrainerWorkload) -> Shape:

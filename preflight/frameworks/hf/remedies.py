@@ -6,6 +6,7 @@ import importlib.util
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from msgspec import structs
 
@@ -46,12 +47,19 @@ def largest_batch(workload: TrainerWorkload, clip: Shape, most: int, card: Card,
             first = prober.warm_up(clip)
         except NothingFits:
             return Remedy(title, clip, 0)
-        usable = card.budget(prober).usable_bytes
+        budget = card.budget(prober)
+        usable, ranks = budget.usable_bytes, budget.world_size
         explorer = Explorer(prober, usable)
         explorer.measurements.append(first.measurement)
         if first.measurement.peak_bytes < usable:
             explorer.explore([clip], clip, most)
-        size = min(int(explorer.curve().capacity(clip.seconds, clip.tokens, usable)), most)
+    curve, setup = explorer.curve(), workload.setup
+    size = min(int(curve.capacity(clip.seconds, clip.tokens, usable)), most)
+    if size > 1:  # less the clips that the Trainer fetches ahead, so that it compares with the plan's own size
+        ahead = max((setup.effective_batch_size or 0) // ranks - size, 0) + size * (
+            workload.subject.device.type == "cpu"
+        )
+        size = int(np.clip(curve.capacity(clip.seconds, clip.tokens, usable - ahead * setup.inputs.of(clip)), 1, size))
     fastest = max(run.shape.cuts / run.step_seconds for run in explorer.measurements)
     return Remedy(title, clip, size, fastest * bool(size))
 
