@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from preflight.errors import PreflightError as PreflightError
     from preflight.errors import ProfileMismatch as ProfileMismatch
     from preflight.errors import UnsafeSettings as UnsafeSettings
+    from preflight.frameworks.models import load_workload as load_workload
     from preflight.memory.limits import FrameRule as FrameRule
     from preflight.memory.limits import Limits as Limits
     from preflight.memory.profile import Profile as Profile
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from preflight.probing.calibration import calibrate as calibrate
     from preflight.probing.confirmation import confirm as confirm
     from preflight.probing.workload import Workload as Workload
+    from preflight.repair.fixer import fix as fix
 
 __version__ = "0.1.0"
 
@@ -49,6 +51,7 @@ _HOMES = {
     "calibrate": "probing.calibration",
     "confirm": "probing.confirmation",
     "Workload": "probing.workload",
+    "load_workload": "frameworks.models",
     "fix": "repair.fixer",
 }
 _MODULES = ("icefall", "hf", "plots")

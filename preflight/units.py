@@ -31,7 +31,7 @@ def format_audio(seconds: float) -> str:
     """An amount of audio or time, in the unit that keeps it readable."""
     if seconds >= 3600:
         return f"{seconds / 3600:,.1f} h"
-    return f"{seconds / 60:.1f} min" if seconds >= 300 else f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds >= 180 else f"{seconds:.1f} s"
 
 
 def format_seconds(seconds: float) -> str:

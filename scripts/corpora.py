@@ -12,7 +12,9 @@ import msgspec
 import numpy as np
 from isal import igzip
 
-SYLLABLES = "a an ar be ca de di en er es fo ge ha in is ka la li ma me na ne o on or pa ra re ri sa se ta te ti to u ve".split()
+SYLLABLES = (
+    "a an ar be ca de di en er es fo ge ha in is ka la li ma me na ne o on or pa ra re ri sa se ta te ti to u ve"
+).split()
 
 
 def durations(shape, count, generator, quantiles=None):

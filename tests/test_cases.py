@@ -78,7 +78,9 @@ def test_xlsr_the_meter_tells_other_processes_from_our_own(monkeypatch):
 
     total, reserved, context, held = 32 * GiB, 3 * GiB, 600 * MiB, 27 * GiB
     facts = {"mem_get_info": (total - reserved - context - held, total), "memory_reserved": reserved}
-    for name, value in (facts | {"get_device_name": "V100", "get_allocator_backend": "native"}).items():
+    for name, value in (
+        facts | {"get_device_name": "V100", "get_allocator_backend": "native", "get_per_process_memory_fraction": 1.0}
+    ).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value, raising=False)
     other = Holder(1, "python", held)
     for listed in (

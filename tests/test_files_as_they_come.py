@@ -36,6 +36,7 @@ UNTIDY = {
     "copy.jsonl.bak": CLEAN,
     "unknown.jsonl": changed(speaker_note="x"),
     "null.jsonl": changed(recording=None),
+    "points.jsonl": CLEAN.replace(b"16000", b"16000.0"),
     "nan.jsonl": changed(custom={"score": float("nan")}),
     "surrogate.jsonl": changed(custom={"odd": "\ud800"}),
     "my données (1).jsonl": CLEAN,
@@ -143,7 +144,9 @@ def test_a_gzip_truncated_anywhere_is_never_a_smaller_corpus(tmp_path):
 def test_an_endless_line_is_refused_under_a_memory_cap(tmp_path):
     path = tmp_path / "bomb.jsonl.gz"
     path.write_bytes(gzip.compress(b'{"id": "' + b"a" * lines.BLOCK_BYTES) + gzip.compress(b"a" * (1 << 24)) * 256)
-    capped = "import resource as r, runpy; r.setrlimit(r.RLIMIT_AS, (1 << 30, 1 << 30)); runpy.run_module('preflight', run_name='__main__')"
+    capped = (
+        "import resource as r; r.setrlimit(r.RLIMIT_AS, (1 << 30, 1 << 30)); from preflight.cli import main; main()"
+    )
     result = subprocess.run([sys.executable, "-c", capped, "scan", path], capture_output=True, text=True)
     assert result.returncode == 2 and "line 1: the line is over the limit of 64 MiB" in result.stderr
 

@@ -33,6 +33,8 @@ def recipe(tmp_path, bpe_model, monkeypatch):
             cut["features"] |= {"recording_id": cut["id"], "channels": 0}
         write(home / f"data/fbank/{name}.jsonl.gz", cuts)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    for name in ("toy_model", "data_module"):
+        sys.modules.pop(name, None)
     return home / "transducer"
 
 
@@ -94,6 +96,18 @@ def test_probes_cover_early_and_late_batch_counts_and_validation(recipe):
     for step in [workload.train_step] * 3 + [workload.eval_step]:
         step(preflight.Shape(2, 1.0, 5))
     assert seen == {(True, 0), (True, 100_000), (False, 100_000)}
+
+
+def test_a_recipe_that_strips_spaces_still_gets_its_tokens(recipe):
+    script, model = recipe / "train.py", recipe / "toy_model.py"
+    model.write_text(model.read_text().replace("tokens", "y"))
+    stripped = 'y=torch.tensor(sp.encode([text.replace(" ", "") for text in supervisions["text"]]))'
+    script.write_text(script.read_text().replace('sp.encode(supervisions["text"], out_type=int)', stripped))
+    loaded, seen = load_recipe(str(recipe), []), []
+    workload = loaded.workload()
+    loaded.model.decoder.register_forward_pre_hook(lambda _, given: seen.append(given[0].shape[1]))
+    workload.train_step(preflight.Shape(2, 9.0, 150))
+    assert seen[0] >= 150
 
 
 def test_a_recipe_without_text(recipe):

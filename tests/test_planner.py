@@ -128,13 +128,15 @@ def test_each_level_beats_the_one_before_and_nothing_is_dropped_by_habit(tailed)
     assert audio == sorted(audio) and plan.kept_cuts == 2500 and plan.max_cut_seconds > 60
 
 
-def test_a_price_is_what_the_tighter_plan_gives(tailed):
+@pytest.mark.parametrize("low", [None, 1.0])
+def test_a_price_is_what_the_tighter_plan_gives(tailed, low):
     corpus = tailed[1]
-    price = next(
-        price for price in preflight.plan(corpus, COST.profile(1000 * MiB)).prices if price.max_cut_seconds == 20
+    plan = preflight.plan(corpus, COST.profile(1000 * MiB))
+    (price,) = (p for p in plan.prices if (p.min_cut_seconds, p.max_cut_seconds) == (low or plan.min_cut_seconds, 20))
+    tight = preflight.plan(corpus, COST.profile(1000 * MiB), min_cut_seconds=low, max_cut_seconds=20)
+    assert (price.lost_cuts, price.lost_seconds) == pytest.approx(
+        (2500 - tight.kept_cuts, plan.kept_seconds - tight.kept_seconds)
     )
-    tight = preflight.plan(corpus, COST.profile(1000 * MiB), max_cut_seconds=20)
-    assert price.lost_seconds == pytest.approx(corpus.seconds[corpus.seconds > 20].sum())
     assert price.flags_audio_per_step_seconds == pytest.approx(tight.flags.forecast.audio_per_step_seconds)
     assert price.sampler_audio_per_step_seconds == pytest.approx(tight.forecast.audio_per_step_seconds, rel=0.05)
 

@@ -160,7 +160,7 @@ def to_cut(item: Any, line: int, refusals: Refusals) -> Cut:
         raise BadLine(line, other)
     cut_id = str(item["id"]) if "id" in item else None
     try:
-        cut = msgspec.convert(_needed_fields(item, refusals), Cut)
+        cut = msgspec.convert(_needed_fields(item, refusals), Cut, strict=False)  # takes a rate of 16000.0
         flatten(cut, cut.type)
     except (msgspec.ValidationError, ValueError, OverflowError) as error:
         raise BadLine(line, f"{str(error).replace('`', '').replace('$.', '')}. {_WRITE_AGAIN}", cut_id) from None

@@ -23,7 +23,7 @@ def fit_curve(
     term_caps: Sequence[float] | None = None,
     failures: Sequence[Measurement] = (),
 ) -> Curve:
-    """``failures`` ran out of memory, so their bytes are only a lower bound: they raise the upper bound, not the fit."""
+    """``failures`` ran out of memory, so their bytes are a lower bound: they raise the upper bound, not the fit."""
     runs = _by_shape(measurements)
     design = np.array([shape.terms for shape in runs])
     repeats = _step_bytes(runs, resident_bytes)

@@ -67,15 +67,17 @@ class Lengths:
         stops = np.searchsorted(self.ordered, [*edges, np.inf], "right")
         return np.unique(self.ordered[stops[stops > 0] - 1])
 
-    def up_to(self, max_cut_seconds: float) -> Lengths:
-        """Without the longer cuts. The limit must be among the grid's seconds."""
-        cells = int(np.searchsorted(self.edges, max_cut_seconds, "right"))
+    def within(self, min_cut_seconds: float, max_cut_seconds: float) -> Lengths:
+        """Without the other cuts. The maximum, and the number just below the minimum, must be among the edges."""
+        cells = slice(
+            np.searchsorted(self.edges, min_cut_seconds), np.searchsorted(self.edges, max_cut_seconds, "right")
+        )
+        skipped = self.stops[cells.start - 1] if cells.start else 0
         part = copy.copy(self)
-        part.ordered = self.ordered[: self.stops[cells - 1]]
-        part.grid_seconds = self.grid_seconds[self.grid_seconds <= max_cut_seconds]
-        for name in ("edges", "stops", "cuts", "audio", "tokens"):
-            setattr(part, name, getattr(self, name)[:cells])
-        part._totals = self._totals[0][:cells], self._totals[1][:cells], self._totals[2][:cells]
+        part.ordered, part.stops = self.ordered[skipped : self.stops[cells.stop - 1]], self.stops[cells] - skipped
+        for name in ("edges", "cuts", "audio", "tokens"):
+            setattr(part, name, getattr(self, name)[cells])
+        part._totals = self._totals[0][cells], self._totals[1][cells], self._totals[2][cells]
         return part
 
     def first_cells(self, edges: Iterable[float]) -> np.ndarray:
@@ -126,15 +128,15 @@ def _weighted_slices(corpus: Corpus) -> Iterator[tuple[slice, float]]:
         start += source.cuts
 
 
-def first_seconds(corpus: Corpus, kept: np.ndarray, count: int, max_cut_seconds: float = np.inf) -> np.ndarray:
+def first_seconds(corpus: Corpus, kept: np.ndarray, count: int, low: float = 0, high: float = np.inf) -> np.ndarray:
     """The durations of the first kept cuts, from which lhotse estimates its bins."""
     if corpus.is_mix:
-        rows = (row for row in _mixed_rows(corpus) if kept[row] and corpus.seconds[row] <= max_cut_seconds)
+        rows = (row for row in _mixed_rows(corpus) if kept[row] and low <= corpus.seconds[row] <= high)
         return corpus.seconds[list(islice(rows, count))]
     found = np.empty(0)
     for part in slices(len(corpus), 1 << 15):
         seconds = corpus.seconds[part]
-        found = np.append(found, seconds[kept[part] & (seconds <= max_cut_seconds)])
+        found = np.append(found, seconds[kept[part] & (seconds >= low) & (seconds <= high)])
         if len(found) >= count:
             break
     return found[:count]

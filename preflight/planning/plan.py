@@ -33,8 +33,9 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class Price(Struct, frozen=True):
-    """What a tighter ``max_cut_seconds`` would lose, and the audio a step that levels 1 and 3 would then give."""
+    """What tighter length limits would lose, and the audio a step that levels 1 and 3 would then give."""
 
+    min_cut_seconds: float
     max_cut_seconds: float
     lost_cuts: int
     lost_seconds: float

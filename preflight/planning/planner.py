@@ -12,6 +12,7 @@ from preflight.memory.profile import Profile
 from preflight.planning import stock
 from preflight.planning.buckets import BucketSearch
 from preflight.planning.capacity import Capacity
+from preflight.planning.keep import KeepRule
 from preflight.planning.lengths import Lengths, estimate_bins, first_seconds
 from preflight.planning.plan import Plan, Price, Request
 from preflight.planning.selection import Selection, nothing_fits
@@ -19,6 +20,7 @@ from preflight.planning.selection import Selection, nothing_fits
 RECIPE_DEV_BUCKETS = 10  # recipes validate with lhotse's default
 ROUND_LIMITS = (600, 300, 120, 60, 40, 30, 20, 15, 10, 8, 6, 4)
 PRICED_LIMITS = 5
+USUAL_MIN_SECONDS, USUAL_MAX_SECONDS = 1.0, 20.0  # the recipes' habit
 
 
 def plan(
@@ -68,6 +70,16 @@ def replan(old: Plan, profile: Profile, corpus: Corpus, dev: Corpus | None) -> P
     )
 
 
+def _worth_pricing(first: np.ndarray, keep: KeepRule) -> list[tuple[float, float]]:
+    """Pairs of limits that keep at least half the audio: tighter maxima, then the same with the usual minimum."""
+    low, high = keep.min_cut_seconds, keep.max_cut_seconds
+    maxima = [float(limit) for limit in ROUND_LIMITS if limit < high and first[first <= limit].sum() > first.sum() / 2]
+    pairs = [(low, limit) for limit in maxima[-PRICED_LIMITS:]]
+    if low < USUAL_MIN_SECONDS < np.median(first):
+        pairs += [(USUAL_MIN_SECONDS, limit) for limit in (high, *{USUAL_MAX_SECONDS} & set(maxima))]
+    return pairs
+
+
 class _Planner:
     def __init__(self, corpus: Corpus, capacity: Capacity, request: Request, is_dev: bool = False) -> None:
         profile = capacity.profile
@@ -90,17 +102,16 @@ class _Planner:
             self.tighter = {}
         else:
             self.bins = stock.estimated_bins(first)
-            limits = [limit for limit in ROUND_LIMITS if np.median(first) < limit < keep.max_cut_seconds]
             self.tighter = {
-                limit: stock.estimated_bins(first_seconds(corpus, selection.kept, stock.FIRST_CUTS, limit))
-                for limit in limits[-PRICED_LIMITS:]
+                limits: stock.estimated_bins(first_seconds(corpus, selection.kept, stock.FIRST_CUTS, *limits))
+                for limits in _worth_pricing(first, keep)
             }
         bin_sets = [*self.geometric_bins, *self.bins.values(), *chain(*map(dict.values, self.tighter.values()))]
         self.lengths = Lengths(
             corpus,
             selection.kept,
-            chain(*bin_sets),
-            [*self.tighter, *(ceiling.max_seconds for ceiling in keep.ceilings)],
+            [*chain(*bin_sets), np.nextafter(USUAL_MIN_SECONDS, 0)],
+            [*(high for _, high in self.tighter), *(ceiling.max_seconds for ceiling in keep.ceilings)],
             [ceiling.max_tokens for ceiling in keep.ceilings],
         )
 
@@ -129,13 +140,13 @@ class _Planner:
             if flags is not None and flags.settings.max_duration == most_duration:
                 notes.append("The dev set, not training, limits --max-duration: recipes use one value for both.")
         prices = []
-        for limit, bins in self.tighter.items():
-            shorter = lengths.up_to(limit)
-            level = self._flags(shorter, bins, most_duration)
-            lost = lengths.ordered[len(shorter.ordered) :]
+        for (low, high), bins in self.tighter.items():
+            left = lengths.within(low, high)
+            level = self._flags(left, bins, most_duration)
+            lost = len(lengths.ordered) - len(left.ordered), float(lengths.ordered.sum() - left.ordered.sum())
             flags_audio = level.forecast.audio_per_step_seconds if level else None
-            sampler_audio = search.best(limit)[1].audio_per_step_seconds
-            prices.append(Price(float(limit), len(lost), float(lost.sum()), flags_audio, sampler_audio))
+            # Short cuts cost level 3 next to nothing, so its figure is that of the maximum alone.
+            prices.append(Price(low, high, *lost, flags_audio, search.best(high)[1].audio_per_step_seconds))
         return Plan(
             profile=capacity.profile,
             budget=capacity.budget,

@@ -36,6 +36,8 @@ class CudaMeter(Meter):
                 f"memory is {format_bytes(self._memory)}, but {device} has {format_bytes(total)}. To plan for a "
                 "larger card, calibrate without it, save the profile, and plan from that with the larger size."
             )
+        if (fraction := _memory_fraction(device)) < 1:  # the user has capped the process already
+            self._memory = min(self._memory or total, int(fraction * total))
         if torch.cuda.get_allocator_backend() != "native":
             raise InputError(
                 "preflight measures PyTorch's native allocator. Remove backend: from PYTORCH_CUDA_ALLOC_CONF."
@@ -47,8 +49,9 @@ class CudaMeter(Meter):
         outside = max(total - free - reserved, 0)
         processes = _processes(self.device)
         own = next((process for process in processes if process.pid == os.getpid()), None)
-        if own is None and processes:  # in another pid namespace: ours is the entry nearest to our size
-            own = min(processes, key=lambda process: abs(process.bytes - reserved - USUAL_CONTEXT_BYTES // 2))
+        if own is None and processes:  # in another pid namespace: ours is the entry just above our size
+            near = [process for process in processes if 0 < process.bytes - reserved < 4 * USUAL_CONTEXT_BYTES]
+            own = near[-1] if near else None
         holders = tuple(process for process in processes if process is not own)
         context = own.bytes - reserved if own and 0 < own.bytes - reserved <= outside else USUAL_CONTEXT_BYTES
         if not holders and outside - context < USUAL_CONTEXT_BYTES // 2:  # the driver's own, not another process
@@ -104,7 +107,7 @@ class CudaMeter(Meter):
 
 def _memory_fraction(device: torch.device) -> float:
     read = getattr(torch.cuda, "get_per_process_memory_fraction", None)  # since torch 2.6
-    return min(read(device), 1.0) or 1.0 if read else 1.0
+    return float(read(device)) if read else 1.0
 
 
 def _processes(device: torch.device) -> list[Holder]:

@@ -53,7 +53,7 @@ def fix(
 
     :param manifest: a cut manifest's path, ``"-"`` for stdin, or a ``CutSet``.
     :param output: a path that ends in ``.jsonl`` or ``.jsonl.gz``.
-    :param plan: a plan or its file. Every cut written is one that its sampler serves; limits given beside it tighten it.
+    :param plan: a plan or its file. Its sampler serves every cut written; limits given beside it tighten it.
     :param tokenizer: what counts as a token, as for :func:`preflight.scan`. Default: the plan's, or characters.
     :param align: a Hugging Face CTC model's name or folder, or ``True`` for the default, to find the word times
         of long cuts that have none.

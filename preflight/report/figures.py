@@ -30,7 +30,7 @@ class Image:
 def render(draw: Callable[..., Any], description: str) -> Image:
     figure = Figure(FIGURE_INCHES, DOTS_PER_INCH, facecolor="white")
     # Fixed margins, since a layout engine would draw everything twice.
-    left = 0.29 if getattr(draw, "func", None) is memory.breakdown else 0.125
+    left = 0.29 if getattr(draw, "func", None) is memory.breakdown else 0.15
     figure.subplots_adjust(left=left, right=0.93, bottom=0.17, top=0.91)
     draw(ax=figure.subplots())
     file = BytesIO()
@@ -52,7 +52,7 @@ def corpus_images(corpus: Corpus, dev: Corpus | None, plan: Plan | None, limits:
 
 
 def plan_images(plan: Plan) -> Iterator[Image]:
-    if plan.prices and plan.profile.limits.trainer is None:
+    if memory.priced_maxima(plan) and plan.profile.limits.trainer is None:
         yield render(partial(memory.prices, plan), "Audio a step and hours kept at tighter length limits")
     yield render(partial(memory.breakdown, plan), "Where the memory goes in the worst batch")
     yield render(partial(memory.fit, plan), "Predicted against measured peak memory")

@@ -52,7 +52,7 @@ def plan_details(plan: Plan, report: ScanReport | None) -> list[str]:
 
 
 def kept_sentence(plan: Plan, cuts: int, total_seconds: float) -> str:
-    lengths = f"{format_seconds(plan.min_cut_seconds)} to {format_seconds(plan.max_cut_seconds)}"
+    lengths = " to ".join(dict.fromkeys(map(format_seconds, (plan.min_cut_seconds, plan.max_cut_seconds))))
     if plan.kept_cuts == cuts:
         return f"Keeps every cut: {lengths}."
     lost = max(total_seconds - plan.kept_seconds, 0)
@@ -134,7 +134,7 @@ def distribution_rows(summary: Summary) -> list[tuple[str, ...]]:
 def extreme_cuts(summary: Summary) -> list[tuple[str, str]]:
     if summary.min_seconds == summary.max_seconds:
         return []
-    shown = min(3, (summary.cuts + 1) // 2)
+    shown = min(3, max(summary.cuts // 2, 1))
     return [
         (
             title,
@@ -161,18 +161,19 @@ def price_sentence(plan: Plan) -> str | None:
     flags = plan.flags.forecast.audio_per_step_seconds if plan.flags else 0.0
     sampler = plan.forecast.audio_per_step_seconds
     offers = []
-    for price in plan.prices:
+    by_loss = sorted(plan.prices, key=lambda price: price.lost_seconds)
+    for price in by_loss:
         gains = price.flags_audio_per_step_seconds or 0.0, price.sampler_audio_per_step_seconds
         if (gains[0] > 1.1 * flags or gains[1] > 1.03 * sampler) and price.lost_seconds < 0.12 * plan.kept_seconds:
             offers.append(price)
             flags, sampler = gains
     texts = [
-        f"{price.max_cut_seconds:g} s loses {format_audio(price.lost_seconds)} "
+        f"{price.min_cut_seconds:.4g}–{price.max_cut_seconds:.4g} s loses {format_audio(price.lost_seconds)} "
         f"({percent(price.lost_seconds / plan.kept_seconds)}) and gives "
         f"{price.flags_audio_per_step_seconds or 0:,.0f} / {price.sampler_audio_per_step_seconds:,.0f} s"
-        for price in offers[:3] or plan.prices[:1]
+        for price in offers[:3] or by_loss[:1]
     ]
-    return f"Tighter --max-cut-seconds, and audio a step at level 1 / 3: {'; '.join(texts)}." if texts else None
+    return f"Tighter cut limits, with audio a step at level 1 / 3: {'; '.join(texts)}." if texts else None
 
 
 def fix_advice(report: ScanReport) -> tuple[str, str] | None:

@@ -7,7 +7,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -52,14 +52,15 @@ class RecipeSteps:
     """``values`` are the recipe's variables by name; ``compute_loss`` gets those that it has a parameter for."""
 
     def __init__(self, name: str, compute_loss: Callable[..., Any], values: Mapping[str, Any]) -> None:
-        self.name, self._compute_loss = name, compute_loss
+        self.name, self.compute_loss = name, compute_loss
         parameters = inspect.signature(compute_loss).parameters
         for needed in ("batch", "is_training"):
             if needed not in parameters:
                 raise mismatch(name, f"its compute_loss has no parameter {needed}")
         required = [key for key, value in parameters.items() if value.default is value.empty and value.kind < 2]
         for needed in dict.fromkeys(["params", "model", "optimizer", *required]):
-            if values.get(needed) is None and needed not in ("batch", "is_training"):
+            may_be_none = needed in values and needed not in ("params", "model", "optimizer", "sp")
+            if values.get(needed) is None and not may_be_none and needed not in ("batch", "is_training"):
                 raise mismatch(name, f"a step needs {needed}, and there is no variable or argument of that name")
         self.model, self.optimizer = values["model"], values["optimizer"]
         self.params = copy.copy(values["params"])  # so that training's own batch count stays as it is
@@ -99,7 +100,7 @@ class RecipeSteps:
         # The recipes' autocast is CUDA's, and does nothing on a CPU.
         halved = self._dtype is not None and self.device.type == "cuda"
         with torch.autocast("cuda", self._dtype) if halved else nullcontext():
-            loss = self._compute_loss(**self._arguments, batch=batch, is_training=True)[0]
+            loss = self.compute_loss(**self._arguments, batch=batch, is_training=True)[0]
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
@@ -108,7 +109,7 @@ class RecipeSteps:
     def validate_on(self, batch: dict[str, Any]) -> None:
         """Outside autocast, as the recipes validate."""
         self.model.eval()
-        self._compute_loss(**self._arguments, batch=batch, is_training=False)
+        self.compute_loss(**self._arguments, batch=batch, is_training=False)
 
     def set_batch_count(self, count: int) -> None:
         self.params["batch_idx_train"] = count
@@ -117,6 +118,7 @@ class RecipeSteps:
                 module.batch_count = count
 
     def workload(self, transforms: Sequence[Any] = (), recipe: Recipe | None = None) -> Workload:
+        self._choose_text()
         frames = self._subsampling()
         shortest = 0.0 if frames is None else (frames.offset + frames.stride - 0.5) / frames.rate
         if frames is not None and self.params.get("use_ctc", False):
@@ -153,37 +155,57 @@ class RecipeSteps:
             group["lr"] = 1e-9  # random batches must not make the weights diverge
         self.train_on(self._batch(shape))
 
+    def _choose_text(self) -> None:
+        """Some recipes normalise text inside ``compute_loss``, which can leave fewer tokens than were made."""
+        model = getattr(self.model, "module", self.model)
+        while self.tokenizer is not None:
+            _, named, _ = self._run_until(model, [100], tokens=20, before=True)
+            if not hasattr(named.get("y"), "tolist") or len(named["y"].tolist()[0]) >= 20:
+                return
+            self._text.give_up_choice()
+
     def _subsampling(self) -> FrameRule | None:
         """Read from the lengths that the encoder returns for a batch of every length in a range."""
         encoder = getattr(getattr(self.model, "module", self.model), "encoder", None)
         if not isinstance(encoder, torch.nn.Module):
             return None
         frames = list(range(148, 99, -1))
-        found: list[int] = []
-
-        def read_lengths(module: Any, arguments: Any, output: Any) -> None:
-            for part in output if isinstance(output, tuple | list) else ():
-                if isinstance(part, torch.Tensor) and part.ndim == 1 and len(part) >= len(frames):
-                    found[:] = part[: len(frames)].tolist()
-            raise _EncoderRan
-
-        snapshot = Snapshot(self.device)
-        try:
-            snapshot.add(self.model)
-            isolate(snapshot, snapshot.modules)
-            hook = encoder.register_forward_hook(read_lengths)
-            with suppress(_EncoderRan), hook:
-                self.validate_on(self.batch_of(frames, [self._text.of_length(2)] * len(frames)))
-        except KeyError as error:
-            raise mismatch(self.name, f"its compute_loss reads {error}, which lhotse's speech batches lack") from error
-        finally:
-            snapshot.restore()
-        if not found or found[0] == found[-1]:
+        output = self._run_until(encoder, frames, tokens=2)[2]
+        parts = output if isinstance(output, tuple | list) else ()
+        lengths = [
+            part for part in parts if isinstance(part, torch.Tensor) and part.ndim == 1 and len(part) >= len(frames)
+        ]
+        found = lengths[0][: len(frames)].tolist() if lengths else [0]  # CR-CTC doubles the batch
+        if found[0] == found[-1]:
             return None
         stride = round((frames[0] - frames[-1]) / (found[0] - found[-1]))
         offset = max(given - stride * (length + 1) + 1 for given, length in zip(frames, found))
         return FrameRule(rate=self._frame_rate, offset=int(offset), stride=stride)
 
+    def _run_until(self, module: torch.nn.Module, frames: list[int], tokens: int, before: bool = False) -> Any:
+        """A module's arguments, keyword arguments and output in a validation step, which leaves no trace."""
 
-class _EncoderRan(BaseException):
+        def stop(_: Any, given: Any, named: Any, output: Any = None) -> None:
+            raise _Reached(given, named, output)
+
+        register = module.register_forward_pre_hook if before else module.register_forward_hook
+        snapshot = Snapshot(self.device)
+        try:
+            snapshot.add(self.model)
+            isolate(snapshot, snapshot.modules)
+            with register(stop, with_kwargs=True):
+                self.validate_on(self.batch_of(frames, [self._text.of_length(tokens)] * len(frames)))
+        except _Reached as reached:
+            return reached.args
+        except (KeyError, AttributeError) as error:
+            if isinstance(error, AttributeError) and "No such attribute" not in str(error):  # lhotse's words
+                raise
+            field = str(error).removeprefix("No such attribute: ")
+            raise mismatch(self.name, f"its compute_loss reads {field}, which lhotse's speech batches lack") from error
+        finally:
+            snapshot.restore()
+        return (), {}, None
+
+
+class _Reached(BaseException):
     """Ends the forward pass early, past a recipe's ``except Exception``."""

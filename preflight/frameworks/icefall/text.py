@@ -12,7 +12,7 @@ from preflight.errors import InputError
 
 def recipe_tokenizer(name: str, arguments: Mapping[str, Any]) -> tuple[Tokenizer | None, list[str]]:
     """From the arguments of ``compute_loss``: the tokenizer, None for a recipe without text, and its symbols."""
-    for key in ("sp", "graph_compiler", "tokenizer"):
+    for key in ("sp", "graph_compiler", "tokenizer", "sentencepiece_processor"):
         source = arguments.get(key)
         if hasattr(source, "texts_to_ids"):
             table = getattr(source, "token_table", None)
@@ -44,8 +44,13 @@ class TextMaker:
         plain = (word for symbol in symbols if (word := symbol.lstrip("▁")).isalpha())
         words = list(islice(dict.fromkeys(chain(plain, "ABab")), 500))
         single = [word for word in words if len(self._tokenizer.encode(word)) == 1]
-        self._choices = [(single[:7], " "), (single[:7], ""), ([word for word in words if len(word) == 1][:7], "")]
+        letters = [word for word in words if len(word) == 1]
+        self._choices = [(single[:7], " "), (single[:7], ""), (letters[:7], ""), (letters[::-1][4:11], "")]
         self._made: dict[int, str] = {}
+
+    def give_up_choice(self) -> None:
+        """Make texts another way from now on."""
+        self._choices, self._made = self._choices[1:], {}
 
     def of_length(self, tokens: int) -> str:
         """Neighbours differ, so that CTC needs no more frames than there are tokens."""

@@ -52,7 +52,7 @@ def log_scale(ax: Axes, which: str, low: float, high: float) -> None:
 
 
 def short_number(value: float) -> str:
-    if value >= 1e4:
+    if value >= 1e4 or (value >= 1e3 and value % 100 == 0):
         return f"{value / 1e6:.3g}M" if value >= 1e6 else f"{value / 1e3:.3g}k"
     return f"{value:.4g}"
 

@@ -61,7 +61,9 @@ def histogram(
         raise InputError(f'Expected a column among {", ".join(TITLES)}, by "cuts" or "hours"; got {column!r}, {by!r}.')
     corpora = dict(corpus) if isinstance(corpus, Mapping) else {"": corpus}
     unit = "characters" if next(iter(corpora.values())).token_unit.name == "characters" else "tokens"
-    ax = prepare(ax, TITLES[column], column.replace("_", " ").replace("tokens", unit), by)
+    ax = prepare(
+        ax, TITLES[column] + ", by hours" * (by == "hours"), column.replace("_", " ").replace("tokens", unit), by
+    )
     columns = {name: _positive(one, column) for name, one in corpora.items()}
     ranges = [(_least(*pair), _most(*pair)) for pair in columns.values() if pair[1].any()]
     if not ranges:
@@ -106,15 +108,19 @@ def density(corpus: Corpus, plan: Plan | None = None, *, limits: Limits | None =
         counts += np.bincount(
             up.of(tokens[rows]) * across.count + across.of(corpus.seconds[rows]), chosen[rows], len(counts)
         )
-    colors = LinearSegmentedColormap.from_list("cuts", ["#8fc3e6", BLUE, "#04213a"])  # a lone cut is not faint
+    colors = LinearSegmentedColormap.from_list("cuts", ["#74b2de", BLUE, "#04213a"])  # a lone cut is not faint
     cells = np.ma.masked_equal(counts.reshape(up.count, -1), 0)
     mesh = ax.pcolormesh(across.edges, up.edges, cells, cmap=colors, norm=LogNorm(1, max(counts.max(), 10)))
+    # With few cuts the cells are small, and one must not pass for a speck.
+    rows_of, columns_of = np.nonzero(cells.filled(0)) if cells.count() < 30 else ([], [])
+    middles = [np.sqrt(bins.edges[:-1] * bins.edges[1:]) for bins in (across, up)]
+    ax.plot(middles[0][columns_of], middles[1][rows_of], "o", color=BLUE, markersize=5)
     bar = ax.figure.colorbar(mesh, ax=ax, fraction=0.04, pad=0.02, format=FuncFormatter(lambda n, _: short_number(n)))
     bar.ax.yaxis.set_minor_locator(NullLocator())
     bar.ax.set_title("cuts", fontsize=8.5, y=1.0)
 
     left, right = across.edges[0] / 1.2, across.edges[-1] * 1.2
-    bottom, top = up.edges[0] / 1.2, up.edges[-1] * 3
+    bottom, top = up.edges[0] / 1.2, up.edges[-1] * max(up.edges[-1] / up.edges[0], 20) ** 0.3  # the legend's room
     if plan is not None:
         ax.add_collection(_bucket_outlines(plan, left, bottom))
         heights = np.geomspace(max(bottom, 1), top, 60)
@@ -135,7 +141,7 @@ def density(corpus: Corpus, plan: Plan | None = None, *, limits: Limits | None =
             ax.axvline(edge, color=GREEN, linestyle=":", linewidth=1.5, label=f"model: {format_seconds(edge)}")
     log_scale(ax, "x", left, right)
     log_scale(ax, "y", bottom, top)
-    legend(ax, loc="upper left")
+    legend(ax, loc="upper left", ncol=2, columnspacing=1, handlelength=1.5)
     return ax
 
 
@@ -146,7 +152,7 @@ def _bucket_outlines(plan: Plan, left: float, bottom: float) -> LineCollection:
             start, end = end, bucket.max_seconds
         height = max(bucket.max_tokens, bottom)
         lines.append([(start, bottom), (start, height), (end, height), (end, bottom)])
-    return LineCollection(lines, colors=ORANGE, linewidths=0.7, alpha=0.8, label="buckets")
+    return LineCollection(lines, colors=ORANGE, linewidths=0.7, alpha=0.8, zorder=0, label="buckets")
 
 
 def _limits(

@@ -8,7 +8,7 @@ from matplotlib.ticker import PercentFormatter
 from msgspec import structs
 
 from preflight.memory.profile import Profile
-from preflight.planning.plan import Plan
+from preflight.planning.plan import Plan, Price
 from preflight.report.plots.axes import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, legend, prepare
 from preflight.units import GiB, MiB, format_bytes
 
@@ -54,6 +54,7 @@ def breakdown(plan: Plan, *, ax: Axes | None = None) -> Axes:
     bars = ax.barh(range(len(names)), shares, color=colors, tick_label=names)
     ax.bar_label(bars, [format_bytes(size) for size in sizes], padding=3, fontsize=8.5)
     ax.set_xlim(0, shares.max() * 1.28)
+    ax.set_xticks([tick for tick in ax.get_xticks() if tick <= min(1.001, shares.max() * 1.28)])
     ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     ax.xaxis.label.set_fontsize(8.5)
     ax.tick_params(axis="y", length=0, labelsize=9)
@@ -61,16 +62,21 @@ def breakdown(plan: Plan, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+def priced_maxima(plan: Plan) -> list[Price]:
+    return [price for price in plan.prices if price.min_cut_seconds == plan.min_cut_seconds]
+
+
 def prices(plan: Plan, *, ax: Axes | None = None) -> Axes:
     """Each tighter length limit: the hours that it keeps against the audio a step that it gives."""
     ax = prepare(
         ax, "The price of a length limit", "longest cut kept, and the share of the hours", "audio a step, seconds"
     )
-    places = np.arange(len(plan.prices) + 1)
-    levels = [("plan.sampler", BLUE, plan.forecast, [price.sampler_audio_per_step_seconds for price in plan.prices])]
+    tighter_limits = priced_maxima(plan)
+    places = np.arange(len(tighter_limits) + 1)
+    levels = [("plan.sampler", BLUE, plan.forecast, [price.sampler_audio_per_step_seconds for price in tighter_limits])]
     if plan.flags is not None:
         levels.append(
-            ("flags only", ORANGE, plan.flags.forecast, [p.flags_audio_per_step_seconds or 0 for p in plan.prices])
+            ("flags only", ORANGE, plan.flags.forecast, [p.flags_audio_per_step_seconds or 0 for p in tighter_limits])
         )
     for name, color, now, tighter in levels:
         audio = [now.audio_per_step_seconds, *tighter]
@@ -86,8 +92,8 @@ def prices(plan: Plan, *, ax: Axes | None = None) -> Axes:
                 fontsize=8.5,
                 color=color,
             )
-    limits = [plan.max_cut_seconds, *(price.max_cut_seconds for price in plan.prices)]
-    kept = [1.0, *(1 - price.lost_seconds / plan.kept_seconds for price in plan.prices)]
+    limits = [plan.max_cut_seconds, *(price.max_cut_seconds for price in tighter_limits)]
+    kept = [1.0, *(1 - price.lost_seconds / plan.kept_seconds for price in tighter_limits)]
     ax.set_xticks(places, [f"{limit:.4g} s\n{share:.1%}" for limit, share in zip(limits, kept)])
     ax.set(xlim=(-0.5, len(places) - 0.5), ylim=(0, ax.get_ylim()[1] * 1.25))
     legend(ax, loc="upper left", ncol=2)
