@@ -35,6 +35,15 @@ workload = load_recipe(sys.argv[1], sys.argv[3:], "cpu", sys.argv[2]).workload()
 for step in (workload.train_step, workload.eval_step):
     step(preflight.Shape(2, 2.0, 9))
 """
+# Without a GPU the calls probe up to 1 GiB of CPU tensors, which would take minutes each.
+TRAIN = """
+import os, runpy, sys
+from preflight.probing import cpu_meter
+cpu_meter.DEFAULT_BYTES = 320 << 20
+del sys.argv[0]
+sys.path[0] = os.path.dirname(sys.argv[0])
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def run(*command, **options):
@@ -86,7 +95,8 @@ def plans(icefall, work, bpe):
     clips = [corpora.mono_cut(row, 10.0, []) for row in range(2000)]
     tagged = corpora.write(work / "clips.jsonl.gz", clips)
     zipformer = "librispeech/ASR/zipformer"
-    attention = "--use-attention-decoder 1 --use-ctc 1 --use-transducer 0 --ctc-loss-scale 0.1 --attention-decoder-loss-scale 0.9"
+    attention = "--use-attention-decoder 1 --use-ctc 1 --use-transducer 0"
+    attention += " --ctc-loss-scale 0.1 --attention-decoder-loss-scale 0.9"
     attention += " --attention-decoder-num-layers 1 --attention-decoder-feedforward-dim 64"
     jobs = [
         (zipformer, "--use-fp16 1 --causal 1"),
@@ -128,7 +138,7 @@ def plans(icefall, work, bpe):
         assert plan["confirmed"], (recipe, flags)
         profile = plan["profile"]
         print(
-            f"{recipe} {flags[:45]}: confirmed, {profile['steps']} steps, {profile['ooms']} OOMs, {plan['keep']['frames']}",
+            f"{recipe} {flags[:45]}: confirmed, {profile['steps']} steps, {profile['ooms']} OOMs",
             flush=True,
         )
 
@@ -152,12 +162,14 @@ def make_audio(folder):
 
     folder.mkdir()
     cuts = []
-    for cut in corpora.cuts(90, seed=3):
-        seconds, path = min(cut["duration"], 8.0), folder / f"{cut['id']}.wav"
+    for cut in corpora.cuts(48, seed=3):
+        seconds, path = min(cut["duration"], 5.0), folder / f"{cut['id']}.wav"
         soundfile.write(path, np.random.default_rng(len(cuts)).normal(0, 0.1, round(seconds * 16000)), 16000)
         made = Recording.from_file(path).to_cut()
         made.supervisions = [
-            SupervisionSegment(made.id, made.recording_id, 0, made.duration, text=cut["supervisions"][0]["text"][:80])
+            SupervisionSegment(
+                made.id, made.recording_id, 0, made.duration, text=cut["supervisions"][0]["text"][: round(seconds * 12)]
+            )
         ]
         cuts.append(made)
     stored = CutSet.from_cuts(cuts).compute_and_store_features(
@@ -176,10 +188,11 @@ def training(icefall, work, bpe):
     for recipe, call, diff in re.findall(r"<!-- (\w+) (\w+) -->\n```diff\n(.*?)```", page, re.DOTALL):
         script = patched(icefall, work, recipe, diff)
         flags = [*SMALL, "--bpe-model", bpe, "--manifest-dir", work / "fbank", "--exp-dir", script.parent / "exp"]
-        flags += "--num-epochs 1 --enable-musan 0 --num-workers 1 --save-every-n 2 --average-period 1 --tensorboard 0".split()
+        flags += "--num-epochs 1 --enable-musan 0 --num-workers 1 --tensorboard 0".split()
+        flags += "--save-every-n 2 --average-period 1 --keep-last-k 100".split()
         flags += [
             "--max-duration",
-            12,
+            4,
             "--num-buckets",
             4,
             *(["--full-libri", 0] if recipe == "librispeech" else ["--subset", "XS"]),
@@ -187,7 +200,7 @@ def training(icefall, work, bpe):
         environment = {"PYTHONPATH": f"{icefall}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"}
         logs = []
         for resume in ([], ["--start-batch", 2]):
-            result = run(script, *flags, *resume, env=environment)
+            result = run("-c", TRAIN, script, *flags, *resume, env=environment)
             assert result.returncode == 0 and "Done!" in result.stderr, result.stderr[-4000:]
             logs.append(result.stderr)
         assert all(("Safe:" if call == "check" else "Confirmed plan") in log for log in logs)
@@ -238,9 +251,7 @@ def speed(icefall, work, bpe):
     sampler.max_duration, start = 600, time.perf_counter()  # a usual value, and far quicker for lhotse than 20
     find_pessimistic_batches(sampler)
     theirs = time.perf_counter() - start
-    print(
-        f"check without its {len(in_steps)} model steps {ours:.1f} s, find_pessimistic_batches {theirs:.1f} s: {theirs / ours:.1f}×"
-    )
+    print(f"check, model steps aside, {ours:.1f} s; find_pessimistic_batches {theirs:.1f} s: {theirs / ours:.1f}×")
 
 
 def main():

@@ -39,7 +39,7 @@ def command(
         raise InputError("--memory needs a memory profile. Add --profile FILE.")
     profile = None if profile_path is None else Profile.from_file(profile_path)
     counter = tokenizer_for(profile.token_unit, tokenizer, "The profile") if profile else as_tokenizer(tokenizer)
-    found = explain(batch, counter, profile, profile and budget_for(profile.device, profile.model, memory))
+    found = explain(batch, counter, profile, budget_for(profile.device, profile.model, memory) if profile else None)
     if as_json:
         print_json(msgspec.to_builtins(found))
     else:

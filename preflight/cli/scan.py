@@ -39,7 +39,7 @@ def command(
     plan = failure = None
     with quietly():
         corpus, dev = job.scan()
-        limits = job.workload and job.workload.effective_limits
+        limits = job.workload.effective_limits if job.workload else None
         try:
             plan = _plan(job, corpus, dev, max_batch_seconds, effective_batch_size)
         except NothingFits as error:

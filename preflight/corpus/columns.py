@@ -79,7 +79,7 @@ def to_chunk(cuts: list[Cut], tokenizer: Tokenizer) -> Chunk:
     inside = (starts >= -SUPERVISION_TOLERANCE_SECONDS) & (ends <= seconds[owner] + SUPERVISION_TOLERANCE_SECONDS)
     flags[owner[~inside]] |= Flag.STICKS_OUT
     if tokenizer.unknown_id is not None:
-        flags += (_count_per_row(ids == tokenizer.unknown_id, tokens) > UNKNOWN_SHARE * tokens) * Flag.UNKNOWN_PIECES
+        flags += (count_per_row(ids == tokenizer.unknown_id, tokens) > UNKNOWN_SHARE * tokens) * Flag.UNKNOWN_PIECES
 
     values = {"seconds": seconds, "tokens": tokens, "flags": flags}
     values["repeats"] = np.minimum(count_repeats(ids, tokens), 0xFFFF)
@@ -98,7 +98,7 @@ def count_repeats(ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     same = np.zeros(len(ids), bool)
     np.equal(ids[1:], ids[:-1], out=same[1:])
     same[_row_starts(lengths)] = False
-    return _count_per_row(same, lengths)
+    return count_per_row(same, lengths)
 
 
 def _count_words(characters: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -107,14 +107,14 @@ def _count_words(characters: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     begins[1:] &= ~letter[:-1]
     starts = _row_starts(lengths)
     begins[starts] = letter[starts]
-    return _count_per_row(begins, lengths)
+    return count_per_row(begins, lengths)
 
 
 def _row_starts(lengths: np.ndarray) -> np.ndarray:
     return (np.cumsum(lengths) - lengths)[lengths > 0]
 
 
-def _count_per_row(marks: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def count_per_row(marks: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     counts = np.zeros(len(lengths), np.int64)
     if len(marks):
         narrow = np.uint16 if lengths.max() <= 0xFFFF else np.int64

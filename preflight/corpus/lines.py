@@ -4,7 +4,7 @@ import codecs
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 from isal import igzip, isal_zlib
 
@@ -40,7 +40,7 @@ class LineFile:
         self._closing = ExitStack()
         try:
             self._raw: Any = sys.stdin.buffer if path == STDIN else self._closing.enter_context(open(path, "rb"))  # noqa: SIM115
-            self.is_gzip = self._raw.peek(2)[:1] == b"\x1f"
+            self.is_gzip = cast(Any, self._raw).peek(2)[:1] == b"\x1f"
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}. Check the path.") from None
 
@@ -69,7 +69,7 @@ class LineFile:
                 yield piece
         except EOFError:
             raise BadLine(1, "the gzip stream is truncated at or after this line. Copy or write it again.") from None
-        except (OSError, isal_zlib.error) as error:
+        except (OSError, isal_zlib.error) as error:  # type: ignore[misc]
             raise BadLine(1, f"the file is damaged at or after this line ({error}). Copy or write it again.") from None
 
 

@@ -99,13 +99,11 @@ class PlanSampler(DynamicBucketingSampler):
         super().set_epoch(epoch)
 
     def __getstate__(self) -> Any:
-        unstarted = copy.copy(vars(self))
-        unstarted["_next_steps"] = None
-        running, self.__dict__ = vars(self), unstarted
+        running, self._next_steps = self._next_steps, None  # a generator cannot be pickled
         try:
-            return super().__getstate__()
+            return copy.copy(super().__getstate__())
         finally:
-            self.__dict__ = running
+            self._next_steps = running
 
     def state_dict(self) -> dict[str, Any]:
         """Holds a position and no limit, so that it can be saved on one rank and loaded on all."""

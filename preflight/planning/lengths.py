@@ -158,7 +158,8 @@ def estimate_bins(first: np.ndarray, num_buckets: int) -> tuple[float, ...]:
     """lhotse's ``estimate_duration_buckets``, to the last bit."""
     ordered = np.sort(first)
     share = ordered.sum() / num_buckets
-    bins, start = [], 0
+    bins: list[float] = []
+    start = 0
     while True:
         start += int(np.searchsorted(np.cumsum(ordered[start:]), share, "right")) + 1
         if start >= len(ordered):

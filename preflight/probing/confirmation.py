@@ -50,7 +50,7 @@ def confirm(
     :param device: default: where the workload's model is.
     """
     corpus = corpus or plan.corpus
-    dev = dev or (plan.validation and plan.validation.corpus)
+    dev = dev or (plan.validation.corpus if plan.validation else None)
 
     def shrink(profile: Profile) -> Plan:
         if corpus is None or (plan.validation is not None and dev is None):
@@ -71,12 +71,13 @@ def confirm_proposal(
     proposal: Proposal, propose: Callable[[Profile], Proposal], workload: Workload, device: Any, progress: bool
 ) -> Proposal:
     """``propose`` makes a new plan or verdict whenever a run contradicts the profile."""
-    profile = proposal.profile
+    profile: Profile = proposal.profile
     with ranks.together():
         meter = open_meter(device or _device_of(workload, profile), proposal.budget.card_bytes)
         profile.require_device(meter.device.type, torch.__version__)
 
-    with probing(workload, meter, "Confirming", progress) as prober:
+    with probing(workload, meter, "Confirming", progress) as opened:
+        prober: Prober = opened
         ranks.require_same(proposal.corners, "plans")
         prober.warm_up(profile.train.measurements[0].shape)
         profile.require_model(prober.model().fingerprint, workload.name)
@@ -112,7 +113,9 @@ def confirm_proposal(
             ooms=profile.ooms + prober.ooms,
             notes=tuple(dict.fromkeys([*profile.notes, *prober.notes])),
         )
-    notes = [] if held else [f"Its worst batches still surprised after {MAX_ROUNDS} rounds: peaks vary too wildly."]
+    notes: list[str] = (
+        [] if held else [f"Its worst batches still surprised after {MAX_ROUNDS} rounds: peaks vary too wildly."]
+    )
     dev_part = proposal.validation and structs.replace(proposal.validation, confirmed=held)
     return structs.replace(
         proposal, profile=profile, validation=dev_part, confirmed=held, notes=(*proposal.notes, *notes)

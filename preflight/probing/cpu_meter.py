@@ -35,6 +35,7 @@ class CpuMeter(Meter):
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
+        self.release()
         self.peak_bytes = self.live_bytes()
         self._watching = True
         with _Watcher(self):
@@ -53,6 +54,10 @@ class CpuMeter(Meter):
         for address in [address for address in self._storages if expired(address)]:
             self._bytes -= self._storages.pop(address)[1]
         return self._bytes
+
+    def release(self) -> None:
+        with torch.enable_grad():  # a failed backward pass leaves its graph in the engine's queue until the next one
+            (torch.ones((), requires_grad=True) * 1).backward()
 
     def failed_allocations(self) -> int:
         return self._failures

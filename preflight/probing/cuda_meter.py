@@ -17,7 +17,7 @@ USUAL_CONTEXT_BYTES = 1 * GiB
 
 def allocator_in_use() -> Allocator:
     settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
-    if "expandable_segments:True" in settings.replace(" ", "") and torch.__version__ >= (2, 1):
+    if "expandable_segments:True" in settings.replace(" ", "") and torch.__version__ >= "2.1":
         return "expandable_segments"
     # Newer versions also read other variables and can switch at run time; the segments themselves tell.
     segments = torch.cuda.memory_snapshot() if torch.cuda.is_initialized() else []

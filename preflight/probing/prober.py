@@ -242,8 +242,6 @@ class Prober:
             tensor.grad = None
         for item in self.workload.state:  # a gradient scaler that was stopped between unscale and update
             getattr(item, "_per_optimizer_states", {}).clear()
-        with torch.enable_grad():  # a failed backward pass leaves its graph in the CPU's queue until the next one
-            (torch.ones((), requires_grad=True) * 1).backward()
         gc.collect()
         self.meter.release()
 

@@ -74,7 +74,7 @@ def profile_html(profile: Profile) -> str:
 
 def plan_html(plan: Plan) -> str:
     """A plan that was read from a file has no corpus to draw."""
-    corpus, dev = plan.corpus, plan.validation and plan.validation.corpus
+    corpus, dev = plan.corpus, plan.validation.corpus if plan.validation else None
     report = None if corpus is None else ScanReport(corpus, plan, dev)
     images = [] if corpus is None else list(islice(figures.corpus_images(corpus, dev, plan, None), 2))[-1:]
     images += islice(figures.plan_images(plan), 1)

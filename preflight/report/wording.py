@@ -39,7 +39,7 @@ def plan_headline(plan: Plan) -> tuple[str, str]:
     if plan.confirmed:
         return "Confirmed plan", f"{what}. Its worst batches ran ({plural(plan.profile.steps, 'step')} in all).{answer}"
     reach = " It reaches past the probed range." if plan.extrapolates else ""
-    return "Plan, not confirmed", f"{what}, predicted from the profile; no batch was run.{reach}{answer}"
+    return "Plan, not confirmed", f"{what}, predicted from the profile alone.{reach}{answer}"
 
 
 def plan_details(plan: Plan, report: ScanReport | None) -> list[str]:
@@ -104,7 +104,7 @@ def level_rows(plan: Plan) -> list[tuple[str, ...]]:
     if plan.profile.limits.trainer:
         return [hf.level_row(plan), row("batch sampler", plan.forecast)]
     return [
-        row("1 flags", plan.flags and plan.flags.forecast),
+        row("1 flags", plan.flags.forecast if plan.flags else None),
         row("2 lhotse arguments", plan.arguments.forecast),
         row("3 plan.sampler", plan.forecast),
     ]

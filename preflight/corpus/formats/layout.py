@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from preflight.corpus.columns import COLUMN_TYPES, UNKNOWN_SHARE, Chunk, Flag, _count_per_row, count_repeats, to_chunk
+from preflight.corpus.columns import COLUMN_TYPES, UNKNOWN_SHARE, Chunk, Flag, count_per_row, count_repeats, to_chunk
 from preflight.corpus.formats.headers import read_header
 from preflight.corpus.records import utterance
 from preflight.corpus.tokenizers import Tokenizer
@@ -139,10 +139,10 @@ def _with_labels(chunk: Chunk, rows: Sequence[Any], tokenizer: Tokenizer, has_te
     real = ids >= 0  # padding to -100 takes memory, but no frames
     values["repeats"] = np.minimum(count_repeats(np.where(real, ids, -1 - np.arange(len(ids))), tokens), 0xFFFF)
     if not has_text and (starts := getattr(tokenizer, "word_starts", None)) is not None:
-        values["words"] = np.minimum(_count_per_row(np.isin(ids, starts), tokens) + (tokens > 0), 0xFFFF)
+        values["words"] = np.minimum(count_per_row(np.isin(ids, starts), tokens) + (tokens > 0), 0xFFFF)
     values["flags"] = (tokens == 0) * Flag.NO_TEXT
     if tokenizer.unknown_id is not None:
-        unknown = _count_per_row(ids == tokenizer.unknown_id, tokens) > UNKNOWN_SHARE * tokens
+        unknown = count_per_row(ids == tokenizer.unknown_id, tokens) > UNKNOWN_SHARE * tokens
         values["flags"] += unknown * Flag.UNKNOWN_PIECES
     chunk.columns |= {name: column.astype(COLUMN_TYPES[name]) for name, column in values.items()}
     return chunk

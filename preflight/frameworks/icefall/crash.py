@@ -57,12 +57,13 @@ def explain(path: str, tokenizer: Tokenizer, profile: Profile | None, budget: Bu
     shape = Shape(inputs[0], max(inputs[1] * FRAME_SHIFT, cuts[0].seconds), max(cut.tokens for cut in cuts))
     culprit, term = _culprit(cuts)
     others = [cut for cut in cuts if cut is not culprit]
-    without = culprit and Shape(max(shape.cuts - 1, 1), others[0].seconds, max(cut.tokens for cut in others))
+    without = Shape(max(shape.cuts - 1, 1), others[0].seconds, max(cut.tokens for cut in others)) if culprit else None
     features = saved.values(saved.content["inputs"])
-    size_explains, peaks = True if culprit else None, [None, None]
+    size_explains = True if culprit else None
+    peaks: list[int | None] = [None, None]
     if profile is not None and budget is not None:
         curve = profile.train
-        peaks = [s and int(curve.upper_bytes(s.cuts, s.seconds, s.tokens)) for s in (shape, without)]  # type: ignore[misc]
+        peaks = [int(curve.upper_bytes(s.cuts, s.seconds, s.tokens)) if s else None for s in (shape, without)]
         parts = curve.term_bytes(shape)
         term = max(parts, key=lambda name: parts[name])
         size_explains = (peaks[0] or 0) > NEAR_BUDGET * budget.usable_bytes
@@ -79,7 +80,7 @@ def explain(path: str, tokenizer: Tokenizer, profile: Profile | None, budget: Bu
         has_non_finite_features=features is not None and not np.isfinite(features).all(),
         peak_bytes=peaks[0],
         peak_bytes_without_culprit=peaks[1],
-        budget_bytes=budget and budget.usable_bytes,
+        budget_bytes=budget.usable_bytes if budget else None,
     )
 
 

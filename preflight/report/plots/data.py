@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -74,7 +74,7 @@ def histogram(
     heights = {name: _totals(corpora[name], *columns[name], bins, by) for name in corpora}
     floor = min(totals[totals > 0].min(initial=np.inf) for totals in heights.values()) / 3
     for number, (name, totals) in enumerate(heights.items()):
-        style = {"fill": True, "alpha": 0.75} if number == 0 else {"linewidth": 1.6}
+        style: dict[str, Any] = {"fill": True, "alpha": 0.75} if number == 0 else {"linewidth": 1.6}
         label = printable(name).replace("$", r"\$") or None
         ax.stairs(np.maximum(totals, floor), bins.edges, baseline=floor, color=SERIES[number % 4], label=label, **style)
     top = max(totals.max() for totals in heights.values())
@@ -112,7 +112,7 @@ def density(corpus: Corpus, plan: Plan | None = None, *, limits: Limits | None =
     cells = np.ma.masked_equal(counts.reshape(up.count, -1), 0)
     mesh = ax.pcolormesh(across.edges, up.edges, cells, cmap=colors, norm=LogNorm(1, max(counts.max(), 10)))
     # With few cuts the cells are small, and one must not pass for a speck.
-    rows_of, columns_of = np.nonzero(cells.filled(0)) if cells.count() < 30 else ([], [])
+    rows_of, columns_of = np.nonzero(cells.filled(0) * (cells.count() < 30))
     middles = [np.sqrt(bins.edges[:-1] * bins.edges[1:]) for bins in (across, up)]
     ax.plot(middles[0][columns_of], middles[1][rows_of], "o", color=BLUE, markersize=5)
     bar = ax.figure.colorbar(mesh, ax=ax, fraction=0.04, pad=0.02, format=FuncFormatter(lambda n, _: short_number(n)))
