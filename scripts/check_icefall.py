@@ -60,6 +60,7 @@ def make_lang(folder):
 
     folder.mkdir()
     texts = [cut["supervisions"][0]["text"] for cut in corpora.cuts(5000, "read")]
+    texts += [" ".join("你好世界今天很高兴见到大家")] * 500  # some recipes keep nothing else
     options = {
         "vocab_size": 500,
         "user_defined_symbols": ["<blk>", "<sos/eos>"],

@@ -26,7 +26,7 @@ def tamil(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tamil")
     cuts = spoken([*TAMIL_BATCH, *np.random.default_rng(0).lognormal(1.5, 0.7, 6000).clip(0.3, 40).round(2)])
     cuts.insert(6, cut_dict("sent_97", 162.26, " ".join(["வணக்கம்"] * 18)))
-    Cost(**vars(ZIPFORMER) | {"attention": 2e5}).profile(device=card(47.5)).to_file(folder / "profile.json")
+    Cost(**vars(ZIPFORMER) | {"attention": 3e5}).profile(device=card(47.5)).to_file(folder / "profile.json")
 
     trained = DynamicBucketingSampler(cut_set(cuts[:7]), max_duration=150, duration_bins=[10.0])
     batch = next(iter(trained))

@@ -52,8 +52,7 @@ def test_the_fit_finds_the_optimizer_plateau_and_the_slope():
 
 @given(shapes)
 def test_the_bound_holds_outside_the_probed_range_too(shape):
-    near_plateau = COST(shape) < COST.resident + 2 * COST.optimizer  # where the fit cannot tell the pieces apart
-    assert CURVE.upper_bytes(*astuple(shape)) >= COST(shape) * (0.97 if near_plateau else 1)
+    assert CURVE.upper_bytes(*astuple(shape)) >= COST(shape)
 
 
 @given(shapes, shapes)

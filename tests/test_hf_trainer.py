@@ -77,9 +77,10 @@ def test_a_clip_that_cannot_fit_does_not_loosen_the_bound(wav2vec2, rows, tmp_pa
 def test_whisper_tiny_trains_and_evaluates_just_under_the_bound(tmp_path):
     folder = hf.hub_folder("openai/whisper-tiny", ["*.json", "*.txt", "model.safetensors"])
     pairs = hf.clips(2, 2, 20, words_a_second=1)
+    memory = "900MiB" if torch.__version__ >= "2.1" else "1500MiB"  # before that, the CPU has no fused attention
     workload = preflight.hf.workload("openai/whisper-tiny")
     corpus = preflight.scan(hf.write_manifest(tmp_path / "cuts.jsonl", pairs), workload=workload)
-    profile = preflight.calibrate(workload, corpus, "cpu", "900MiB", dev=corpus, progress=False)
+    profile = preflight.calibrate(workload, corpus, "cpu", memory, dev=corpus, progress=False)
     answer = preflight.plan(corpus, profile, dev=corpus).for_trainer()
     del workload
 
@@ -87,7 +88,7 @@ def test_whisper_tiny_trains_and_evaluates_just_under_the_bound(tmp_path):
     model.generation_config.language, model.generation_config.forced_decoder_ids = "en", None
     rows = hf.prepared_rows(folder, pairs)
     trainer = hf.make_trainer(folder, rows[:1] * 4, rows, tmp_path, model, max_steps=2, **answer.arguments)
-    training, evaluation, metrics = hf.peaks_of(trainer, "900MiB")
+    training, evaluation, metrics = hf.peaks_of(trainer, memory)
     assert metrics["eval_clips"] == 2 and np.isfinite(metrics["eval_loss"])
     assert_tight(training, answer.peak_bytes)
     assert_tight(evaluation, answer.eval_peak_bytes)
@@ -114,7 +115,10 @@ def test_a_live_trainer_trains_exactly_as_if_never_measured(wav2vec2, rows, tmp_
             trainer.train()
         return model.state_dict()
 
-    torch.testing.assert_close(train(measure=True), train(measure=False), rtol=0, atol=0)
+    plain, measured = train(measure=False), train(measure=True)
+    if not all(map(torch.equal, plain.values(), train(measure=False).values())):
+        pytest.skip("with this torch and transformers, two unmeasured runs differ too")
+    torch.testing.assert_close(measured, plain, rtol=0, atol=0)
 
 
 def test_a_live_trainers_collator_and_loss_are_what_is_measured(wav2vec2, rows, tmp_path):
@@ -183,6 +187,7 @@ with open(f"{out}/rank{trainer.args.process_index}", "w") as file:
 """
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu, "device_count"), reason="accelerate needs a newer torch for CPU ranks")
 def test_two_ranks_plan_together_and_share_the_clips(wav2vec2, tmp_path):
     (tmp_path / "train.py").write_text(TWO_RANKS)
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from builders import cut_dict, cut_set, heavy_tailed, sentence, spoken, write
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from lhotse import CutSet, Features, MonoCut, MultiCut, Recording, SupervisionSegment
 from lhotse.audio import AudioSource
@@ -51,20 +51,27 @@ def test_every_real_manifest_equals_lhotse(shared):
 
 
 @st.composite
-def any_cut(draw, depth=0):
+def any_cut(draw, depth=0, shared=None):
     name = f"c{draw(st.integers(0, 10**9))}"
     seconds = draw(st.floats(0.001, 500) | st.integers(1, 10**5).map(lambda n: n / 200))
     rate, shift = draw(st.sampled_from([8000, 16000, 22050, 44100])), draw(st.sampled_from([0.01, 0.0125, 0.02]))
     has_features = draw(st.booleans())
+    # Before 1.33, lhotse read a mix's rate from its first track, so its tracks had to agree and hold some audio.
+    is_old = not hasattr(MixTrack, "mute")
+    rate, shift, has_features = shared or (48000 if is_old and not has_features else rate, shift, has_features)
     kind = draw(st.sampled_from(["mono", "multi", "padding", "mixed"][: 4 if depth < 2 else 3]))
     if kind == "padding":
         sizes = {"num_frames": draw(st.integers(1, 999)), "num_features": 80, "frame_shift": shift}
         return PaddingCut(name, seconds, rate, -23.0, **(sizes if has_features else {"num_samples": 5}))
     if kind == "mixed":
         tracks = [
-            MixTrack(draw(any_cut(depth + 1)), offset=draw(st.floats(0, 30))) for _ in range(draw(st.integers(1, 3)))
+            MixTrack(
+                draw(any_cut(depth + 1, (rate, shift, has_features) if is_old else None)), offset=draw(st.floats(0, 30))
+            )
+            for _ in range(draw(st.integers(1, 3)))
         ]
-        for track in tracks if hasattr(MixTrack, "mute") else ():
+        assume(not is_old or any(not isinstance(track.cut, PaddingCut) for track in tracks))
+        for track in () if is_old else tracks:
             track.mute = draw(st.booleans())
         return MixedCut(name, tracks)
     texts = draw(st.lists(st.none() | st.text("ab é語 ", max_size=12), max_size=3))

@@ -6,13 +6,15 @@ would refuse stands out.
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from msgspec import UNSET, Raw, Struct
+from msgspec import UNSET, Meta, Raw, Struct
 
 CutType = Literal["MonoCut", "Cut", "MultiCut", "MixedCut", "PaddingCut"]
 PLAIN_TYPES = frozenset({"MonoCut", "Cut", "MultiCut"})
+
+Size = Annotated[int, Meta(ge=0, le=2**40)]
 
 _SKIPPED = Raw()
 NO_DURATION: Any = UNSET
@@ -33,13 +35,13 @@ class Supervision(Struct, gc=False, forbid_unknown_fields=True):
 
 
 class Recording(Struct, gc=False, frozen=True):
-    sampling_rate: int
+    sampling_rate: Size
 
 
 class Features(Struct, gc=False, frozen=True):
-    num_features: int
+    num_features: Size
     frame_shift: float
-    sampling_rate: int
+    sampling_rate: Size
 
 
 class StoredFrames(Features, gc=False, frozen=True):
@@ -72,10 +74,10 @@ class Cut(Struct, gc=False, forbid_unknown_fields=True):
     tracks: tuple[Track, ...] = ()
     transforms: Raw = _SKIPPED
     snr_reference: Track | None = None
-    sampling_rate: int = 0
+    sampling_rate: Size = 0
     feat_value: Raw = _SKIPPED
-    num_frames: int | None = None
-    num_features: int | None = None
+    num_frames: Size | None = None
+    num_features: Size | None = None
     frame_shift: float | None = None
     num_samples: Raw = _SKIPPED
     video: Raw = _SKIPPED

@@ -96,7 +96,8 @@ def _fit_sum(design: np.ndarray, values: np.ndarray, weights: np.ndarray) -> np.
     weighted = design * weights[:, None]
     scale = np.maximum(np.linalg.norm(weighted, axis=0), 1e-300)
     # A slight ridge keeps the solver stable where terms coincide, as in a corpus of one length.
-    ridge = 1e-6 * np.eye(len(scale))
+    # Where probes cannot tell a square from a line, it favours the line, which is the higher between them.
+    ridge = np.diag([1e-4 if "²" in term else 1e-6 for term in TERMS])
     target = np.concatenate([values * weights, np.zeros(len(scale))])
     solution = nnls(np.vstack([weighted / scale, ridge]), target, maxiter=1000)[0]
     return np.where(design.any(axis=0), solution / scale, 0.0)

@@ -141,7 +141,8 @@ class Explorer:
             if (len(sizes) > 1 and peaks[-1] - floor >= enough * (goal - floor)) or sizes[-1] >= end:
                 break
             size = max(provable(goal), 1)
-            if size < 1.3 * sizes[-1] and self._prober.ooms < MAX_OOMS:
+            can_guess = len(sizes) > 2 or peaks[-1] - floor < 0.1 * (goal - floor)
+            if size < 1.3 * sizes[-1] and can_guess and self._prober.ooms < MAX_OOMS:
                 # A high floor leaves little provable. Double until a batch shows above it; then go by its bytes.
                 emerged = max(m.peak_bytes for m in self.measurements) - floor > 0.1 * (goal - floor)
                 slope = (peaks[-1] - peaks[-2]) / (sizes[-1] - sizes[-2]) if len(sizes) > 2 else 0.0

@@ -5,12 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+from msgspec import structs
+
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.findings import Finding
+from preflight.corpus.sources import is_other_format
 from preflight.corpus.summary import Summary, summarize
 from preflight.memory.limits import Limits
 from preflight.planning.plan import Plan
 from preflight.planning.selection import Selection
+
+_CONVERT = " For fix, first convert the data to lhotse cuts."
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,21 @@ class ScanReport:
     @cached_property
     def dropped(self) -> tuple[Finding, ...]:
         if self.plan is not None:
-            return self.plan.dropped
-        return () if self.limits is None else tuple(Selection(self.corpus).for_model(self.limits).dropped)
+            found = self.plan.dropped
+        else:
+            found = () if self.limits is None else tuple(Selection(self.corpus).for_model(self.limits).dropped)
+        if self.holds_cuts:
+            return found
+        return tuple(
+            structs.replace(one, advice=one.advice + _CONVERT * ("preflight fix" in one.advice)) for one in found
+        )
+
+    @cached_property
+    def holds_cuts(self) -> bool:
+        """Whether the inputs are lhotse cuts, which is all that ``preflight fix`` takes."""
+        return not any(
+            is_other_format(source.name) or source.name.endswith("_dataset") for source in self.corpus.sources
+        )
 
     @property
     def findings(self) -> tuple[Finding, ...]:

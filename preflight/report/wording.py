@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from preflight.corpus.findings import Finding
-from preflight.corpus.sources import is_other_format
 from preflight.corpus.summary import Summary
 from preflight.memory.budget import Budget
 from preflight.memory.profile import Profile
@@ -179,10 +178,8 @@ def price_sentence(plan: Plan) -> str | None:
 def fix_advice(report: ScanReport) -> tuple[str, str] | None:
     """Why to run ``preflight fix``, and the command."""
     plan = report.plan
-    if plan is None or plan.profile.model.is_stand_in:
+    if plan is None or plan.profile.model.is_stand_in or not report.holds_cuts:
         return None
-    if any(is_other_format(source.name) or source.name.endswith("_dataset") for source in report.corpus.sources):
-        return None  # it takes only lhotse cuts
     if plan.repairable_seconds:
         reason = f"To keep up to {format_audio(plan.repairable_seconds)} of the dropped audio, chunked or merged"
         reason += " (add --align if long cuts have text but no word times):"

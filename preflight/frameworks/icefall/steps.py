@@ -148,9 +148,12 @@ class RecipeSteps:
         # Zipformer's random penalties fire most at the start of its schedules, so most probes are early ones.
         self._probes += 1
         self.set_batch_count(LATE_BATCH_COUNT if self._probes % 3 == 0 else 0)
-        for module in self.model.modules():
+        for name, module in self.model.named_modules():
             if hasattr(module, "mem_cutoff"):  # a Balancer skips itself while memory is higher than it is used to
                 module.mem_cutoff.cutoff = math.inf
+            # The front end has the largest tensors and so few penalties that training often fires them all at once.
+            if "encoder_embed" in name and type(module).__name__ in ("Balancer", "Whiten"):
+                vars(module)["prob"] = 1.0
         for group in self.optimizer.param_groups:
             group["lr"] = 1e-9  # random batches must not make the weights diverge
         self.train_on(self._batch(shape))

@@ -45,7 +45,12 @@ class TextMaker:
         words = list(islice(dict.fromkeys(chain(plain, "ABab")), 500))
         single = [word for word in words if len(self._tokenizer.encode(word)) == 1]
         letters = [word for word in words if len(word) == 1]
-        self._choices = [(single[:7], " "), (single[:7], ""), (letters[:7], ""), (letters[::-1][4:11], "")]
+        self._choices = [
+            (single[:7], " "),
+            (single[:7], ""),
+            (letters[:7], ""),
+            ([letter for letter in letters if not letter.isascii()][:7], ""),
+        ]
         self._made: dict[int, str] = {}
 
     def give_up_choice(self) -> None:
