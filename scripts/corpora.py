@@ -51,7 +51,9 @@ def cuts(count, shape="heavy", style="plain", seed=0, quantiles=None):
         )
         words = np.maximum(lengths * generator.normal(2.7, 0.4, size).clip(1.2, 4), 1).astype(int)
         places = generator.integers(0, len(stream) - 5000, size)
-        for row, (seconds, number, place) in enumerate(zip(lengths.tolist(), words.tolist(), places.tolist()), start):
+        for row, (seconds, number, place) in enumerate(
+            zip(lengths.tolist(), words.tolist(), places.tolist()), start + seed * count
+        ):
             cut = mono_cut(row, seconds, stream[place : place + number], style == "aligned")
             yield mixed_cut(cut, row) if style == "mixed" else cut
 

@@ -1,6 +1,7 @@
 """Cut records to numpy columns, a block at a time."""
 
 import enum
+import struct
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -57,13 +58,15 @@ def is_valid(seconds: Any) -> Any:
 def to_chunk(cuts: list[Cut], tokenizer: Tokenizer) -> Chunk:
     """``cuts`` must be flattened."""
     count = len(cuts)
-    seconds = np.fromiter([cut.duration for cut in cuts], np.float64, count)
+    seconds = _floats([cut.duration for cut in cuts])
     groups = [cut.supervisions for cut in cuts]
-    group_sizes = np.fromiter(map(len, groups), np.int64, count)
-    supervisions = list(chain.from_iterable(groups))
-    if (group_sizes == 1).all():
+    try:
+        supervisions = [only for (only,) in groups]
+        group_sizes = np.ones(count, np.int64)
         texts = [supervision.text or "" for supervision in supervisions]
-    else:
+    except ValueError:
+        supervisions = list(chain.from_iterable(groups))
+        group_sizes = np.fromiter(map(len, groups), np.int64, count)
         texts = [" ".join([s.text for s in group if s.text]) for group in groups]
 
     ids, tokens = tokenizer.encode_all(texts)
@@ -73,9 +76,9 @@ def to_chunk(cuts: list[Cut], tokenizer: Tokenizer) -> Chunk:
     flags = (group_sizes == 0) * Flag.NO_SUPERVISION + (group_sizes > 1) * Flag.SEVERAL_SUPERVISIONS
     flags += ((words == 0) & (group_sizes > 0)) * Flag.NO_TEXT
     owner = np.repeat(np.arange(count), group_sizes)
-    starts = np.fromiter([s.start for s in supervisions], np.float64, len(owner))
+    starts = _floats([s.start for s in supervisions])
     with np.errstate(invalid="ignore", over="ignore"):
-        ends = np.round(starts + np.fromiter([s.duration for s in supervisions], np.float64, len(owner)), 8)
+        ends = np.round(starts + _floats([s.duration for s in supervisions]), 8)
     inside = (starts >= -SUPERVISION_TOLERANCE_SECONDS) & (ends <= seconds[owner] + SUPERVISION_TOLERANCE_SECONDS)
     flags[owner[~inside]] |= Flag.STICKS_OUT
     if tokenizer.unknown_id is not None:
@@ -91,6 +94,10 @@ def to_chunk(cuts: list[Cut], tokenizer: Tokenizer) -> Chunk:
         pack_ids(cut_ids),
         _hash_ids(cut_ids),
     )
+
+
+def _floats(values: list[float]) -> np.ndarray:
+    return np.frombuffer(struct.pack(f"{len(values)}d", *values))  # twice as fast as numpy's own conversions
 
 
 def count_repeats(ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -76,10 +76,10 @@ class Corpus:
     def frames(self) -> np.ndarray:
         """lhotse's ``num_frames`` of each cut; -1 where that is None, for want of features."""
         frames = np.empty(len(self), np.int64)
-        for rows in slices(len(self)):
+        for rows in slices(len(self), 1 << 16):
             index = self.format_index[rows]
             for number in np.flatnonzero(np.bincount(index)):
-                chosen = index == number
+                chosen = index == number if len(self.formats) > 1 else slice(None)
                 frames[rows][chosen] = count_frames(self.seconds[rows][chosen], self.formats[number])
         return frames
 

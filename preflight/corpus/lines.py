@@ -12,6 +12,7 @@ from preflight.errors import InputError
 from preflight.units import MiB
 
 BLOCK_BYTES = 1 * MiB
+SNIFF_BYTES = 1 << 16  # enough to tell a file's kind, and cheap for thousands of shards
 MAX_LINE_BYTES = 64 * MiB
 STDIN = "-"
 
@@ -58,14 +59,14 @@ class LineFile:
     def __iter__(self) -> Iterator[bytes]:
         return whole_lines(self.pieces())
 
-    def pieces(self) -> Iterator[bytes]:
+    def pieces(self, size: int = BLOCK_BYTES) -> Iterator[bytes]:
         """The content, without its byte order mark, cut anywhere."""
         stream = igzip.IGzipFile(fileobj=self._raw, mode="rb") if self.is_gzip else self._raw
         try:
-            first = stream.read(BLOCK_BYTES)
+            first = stream.read(size)
             self.has_bom = first.startswith(codecs.BOM_UTF8)
             yield first.removeprefix(codecs.BOM_UTF8)
-            while piece := stream.read(BLOCK_BYTES):
+            while piece := stream.read(size):
                 yield piece
         except EOFError:
             raise BadLine(1, "the gzip stream is truncated at or after this line. Copy or write it again.") from None

@@ -146,5 +146,5 @@ def count_frames(seconds: np.ndarray, features: Features) -> np.ndarray:
     if not hop >= 1:
         return np.full(len(seconds), -1)
     with np.errstate(invalid="ignore", over="ignore"):
-        frames = (np.rint(seconds * features.sampling_rate) + hop // 2) // hop
+        frames = np.floor((np.rint(seconds * features.sampling_rate) + hop // 2) / hop)  # far faster than //
         return np.where((frames >= 0) & (frames < 2**53), frames, -1).astype(np.int64)

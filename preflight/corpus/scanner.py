@@ -17,9 +17,10 @@ from preflight.corpus.sources import Input, open_inputs
 from preflight.corpus.tokenizers import Tokenizer, as_tokenizer
 from preflight.corpus.workers import Task, run_in_order
 from preflight.errors import InputError
-from preflight.progress import progress_bar
+from preflight.progress import ProgressBar
 from preflight.units import MiB
 
+VERIFIED_DUPLICATES = 2000
 PARALLEL_BYTES = 3 * MiB  # below this, starting workers costs more than they save
 
 
@@ -84,9 +85,11 @@ def _read(
     sizes = [source.stored_bytes for source in inputs]
     total = None if None in sizes else sum(size or 0 for size in sizes)
     parallel = total > PARALLEL_BYTES if total is not None else any(source.name != "CutSet" for source in inputs)
+    # Once a large block has been freed, glibc reuses smaller ones instead of mapping fresh pages for each.
+    np.empty(30 * MiB, np.uint8)
     results: Any = run_in_order(tasks(), tokenizer, executor, parallel)
     lines = 0
-    with closing(results), progress_bar("Scanning", total=total, unit="B" if total else " cuts", show=progress) as bar:
+    with closing(results), ProgressBar("Scanning", total=total, unit="B" if total else " cuts", show=progress) as bar:
         for (number, place), future in results:
             lines = 0 if place.starts_file else lines
             try:
@@ -150,9 +153,9 @@ class _Table:
         earlier, later = rows[places], rows[places + 1]
         order = np.argsort(later)
         earlier, later = earlier[order], later[order]
-        same = [
-            first == second
-            for part in slices(len(later), 100_000)
-            for first, second in zip(self.ids.take(earlier[part]), self.ids.take(later[part]))
-        ]
-        return later[np.array(same, bool)]
+        same = np.ones(len(later), bool)
+        for part in slices(len(later), VERIFIED_DUPLICATES):
+            same[part] = [one == other for one, other in zip(self.ids.take(earlier[part]), self.ids.take(later[part]))]
+            if same[part].all():  # the ids really repeat, and a clash of 64-bit hashes among them would change little
+                break
+        return later[same]

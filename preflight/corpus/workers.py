@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import mmap
 import os
 import signal
@@ -134,6 +135,8 @@ def _start_worker(slots: mmap.mmap, tokenizer: Tokenizer) -> None:
 
     global _inherited
     _inherited = slots, tokenizer
+    gc.freeze()  # collecting the parent's objects would only copy their pages
+    gc.set_threshold(100_000)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent shuts the pool down
     parent = multiprocessing.parent_process()
 

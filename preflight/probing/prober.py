@@ -28,7 +28,7 @@ from preflight.probing import inventory, ranks
 from preflight.probing.meter import Meter
 from preflight.probing.snapshot import Snapshot
 from preflight.probing.workload import Workload
-from preflight.progress import progress_bar
+from preflight.progress import ProgressBar
 
 logger = logging.getLogger("preflight")
 
@@ -62,7 +62,7 @@ def probing(workload: Workload, meter: Meter, title: str, progress: bool) -> Ite
         stack.callback(snapshot.restore)
         ranks.connect(meter.device)
         prober = Prober(
-            workload, meter, snapshot, stack.enter_context(progress_bar(title, unit=" steps", show=progress))
+            workload, meter, snapshot, stack.enter_context(ProgressBar(title, unit=" steps", show=progress))
         )
         stack.callback(register_optimizer_step_pre_hook(prober.on_optimizer_step).remove)
         with ranks.together():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from preflight.errors import InputError
-from preflight.progress import progress_bar
+from preflight.progress import ProgressBar
 from preflight.repair.spelling import Speller
 
 WINDOW_SECONDS, CONTEXT_SECONDS = 20.0, 1.5
@@ -59,7 +59,7 @@ class AcousticModel:
         """
         edges = np.linspace(start, end, math.ceil((end - start) / WINDOW_SECONDS) + 1).tolist()
         times, scores = [], []
-        with progress_bar("Aligning", total=len(edges) - 1, unit=" windows", show=progress) as bar:
+        with ProgressBar("Aligning", total=len(edges) - 1, unit=" windows", show=progress) as bar:
             for low, high in zip(edges, edges[1:]):
                 first, last = max(low - CONTEXT_SECONDS, start), min(high + CONTEXT_SECONDS, end)
                 window = self._guarded(self._window, read(first, last, self.sampling_rate), ids)

@@ -20,7 +20,7 @@ from preflight.corpus.tokenizers import Tokenizer
 from preflight.corpus.workers import Task, run_in_order
 from preflight.errors import InputError
 from preflight.planning.keep import KeepRule
-from preflight.progress import progress_bar
+from preflight.progress import ProgressBar
 from preflight.repair.ledger import Tally
 from preflight.repair.neighbours import locate
 from preflight.repair.reading import SHAR_REFUSAL, Block, Manifest, split_lines
@@ -68,7 +68,7 @@ def run_pass(
             yield task
 
     results: Any = run_in_order(tasks(), tokenizer, None, parallel and manifest.stored_bytes > PARALLEL_BYTES)
-    with closing(results), progress_bar(description, total=manifest.stored_bytes, unit="B", show=progress) as bar:
+    with closing(results), ProgressBar(description, total=manifest.stored_bytes, unit="B", show=progress) as bar:
         for (number, block), future in results:
             try:
                 result = future.result()

@@ -41,7 +41,7 @@ class ScanReport:
             found = self.plan.dropped
         else:
             found = () if self.limits is None else tuple(Selection(self.corpus).for_model(self.limits).dropped)
-        if self.holds_cuts:
+        if not found or self.holds_cuts:
             return found
         return tuple(
             structs.replace(one, advice=one.advice + _CONVERT * ("preflight fix" in one.advice)) for one in found

@@ -178,7 +178,7 @@ def price_sentence(plan: Plan) -> str | None:
 def fix_advice(report: ScanReport) -> tuple[str, str] | None:
     """Why to run ``preflight fix``, and the command."""
     plan = report.plan
-    if plan is None or plan.profile.model.is_stand_in or not report.holds_cuts:
+    if plan is None or plan.profile.model.is_stand_in or not plan.dropped or not report.holds_cuts:
         return None
     if plan.repairable_seconds:
         reason = f"To keep up to {format_audio(plan.repairable_seconds)} of the dropped audio, chunked or merged"

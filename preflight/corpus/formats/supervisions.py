@@ -14,7 +14,7 @@ from msgspec import Struct
 from preflight.corpus import decoding
 from preflight.corpus.columns import Chunk, to_chunk
 from preflight.corpus.formats import json_lines
-from preflight.corpus.lines import BadLine, LineFile, whole_lines
+from preflight.corpus.lines import SNIFF_BYTES, BadLine, LineFile, whole_lines
 from preflight.corpus.manifests import RECORDS_PER_CHUNK, Place, read_whole
 from preflight.corpus.records import utterance
 from preflight.corpus.tokenizers import Tokenizer
@@ -46,7 +46,7 @@ def kind_of(source: Any) -> str | None:
         return None
     with LineFile(os.fspath(source)) as file:
         try:
-            start = next(file.pieces())
+            start = next(file.pieces(SNIFF_BYTES))
             layout = _layout(source, start)
             if layout == "lines":
                 item = json_lines.first_object(start)
