@@ -9,6 +9,7 @@ speed     times preflight.icefall.check against find_pessimistic_batches on 400,
 """
 
 import argparse
+import contextlib
 import json
 import os
 import re
@@ -223,6 +224,7 @@ def speed(icefall, work, bpe):
 
     import preflight
     from preflight.frameworks.icefall.recipe import load_recipe
+    from preflight.frameworks.icefall.steps import RecipeSteps
     from preflight.probing.prober import Prober
 
     recipe = load_recipe(str(icefall / "egs/librispeech/ASR/zipformer"), SMALL, "cpu", bpe)
@@ -237,17 +239,22 @@ def speed(icefall, work, bpe):
     sampler = DynamicBucketingSampler(
         cuts, max_duration=20, shuffle=True, num_buckets=30, buffer_size=150_000, drop_last=True
     )
-    in_steps, run_here = [], Prober._run_here
+    in_steps = []
 
-    def timed_step(*arguments):
-        start = time.perf_counter()
-        outcome = run_here(*arguments)
-        in_steps.append(time.perf_counter() - start)
-        return outcome
+    def timed(step):
+        def timed_step(*arguments, **named):
+            start = time.perf_counter()
+            outcome = step(*arguments, **named)
+            in_steps.append(time.perf_counter() - start)
+            return outcome
 
-    Prober._run_here, start = timed_step, time.perf_counter()
-    given = {"sp": sp, "params": recipe.params, "compute_loss": recipe.compute_loss, "memory": "700MiB"}
-    preflight.icefall.check(recipe.model, sampler, recipe.optimizer, **given)
+        return timed_step
+
+    Prober._run_here, RecipeSteps._run_until = timed(Prober._run_here), timed(RecipeSteps._run_until)
+    start = time.perf_counter()
+    given = {"sp": sp, "params": recipe.params, "compute_loss": recipe.compute_loss, "memory": "400MiB"}
+    with contextlib.suppress(preflight.UnsafeSettings):  # either verdict takes the same work
+        preflight.icefall.check(recipe.model, sampler, recipe.optimizer, **given)
     ours = time.perf_counter() - start - sum(in_steps)
     sampler.max_duration, start = 600, time.perf_counter()  # a usual value, and far quicker for lhotse than 20
     find_pessimistic_batches(sampler)

@@ -218,3 +218,26 @@ def test_saved_files_run_no_code(cli, tmp_path):
     assert "preflight check --checkpoint" in cli("explain", tmp_path / "checkpoint.pt").output
     (tmp_path / "half.pt").write_bytes((tmp_path / "batch.pt").read_bytes()[:900])
     assert "cut short" in cli("explain", tmp_path / "half.pt").output
+
+
+@pytest.mark.parametrize(
+    "keeps",
+    [lambda cut: 1 <= cut.duration <= 20, lambda cut: cut.id[-1] != "3", lambda cut: cut.duration < 6],
+    ids=["usual", "scattered", "half"],
+)
+def test_asking_the_filter_about_few_cuts_gives_the_same_worst_batches(tmp_path, monkeypatch, keeps):
+    from builders import Cost
+    from lhotse import CutSet
+
+    from preflight.corpus.lazy import AnyOrder
+    from preflight.frameworks.icefall import filtering
+
+    monkeypatch.setattr(filtering, "MIN_STORED_BYTES", 0)
+    made, asked = spoken(heavy_tailed(12_000)), []
+    first, second = (CutSet.from_file(write(tmp_path / f"{n}.jsonl", made[n::2])) for n in range(2))
+    cuts = (first + second).filter(lambda cut: asked.append(cut.id) or keeps(cut))
+    settings = preflight.SamplerSettings(max_duration=60, duration_bins=(3.0, 8.0))
+    quick = filtering.scan_for_verdict(AnyOrder(cuts), Cost().workload(), settings)
+    assert len(asked) < 2400 or len(quick) < 8000
+    verdicts = [preflight.check(corpus, Cost().profile(), settings, replay_epochs=0) for corpus in (quick, cuts)]
+    assert verdicts[0].corners == verdicts[1].corners and verdicts[0].worst == verdicts[1].worst

@@ -32,7 +32,7 @@ def require_finite(cuts: Any) -> None:
 
 def records(cuts: Iterable[Any]) -> Iterator[Cut]:
     for cut in cuts:
-        if not is_cut(cut):
+        if type(cut).__name__ != "MonoCut" and not is_cut(cut):
             raise InputError(f"Expected cuts, found a {type(cut).__name__}. Make cuts with CutSet.from_manifests.")
         yield _record(cut)
 
@@ -52,9 +52,12 @@ def _record(cut: Any) -> Cut:
     seconds = cut.duration
     if isinstance(seconds, str | None):
         raise InputError(f'CutSet (cut "{cut.id}"): duration is {seconds!r}, expected seconds as a number.')
-    rate = cut.sampling_rate if cut.has_features or cut.has_recording else 0
-    features = NO_FEATURES
-    if cut.has_features and type(cut).__name__ == "PaddingCut":
+    kind, features = type(cut).__name__, NO_FEATURES
+    stored = cut.features if kind == "MonoCut" else None  # the usual cut, without lhotse's slow properties
+    rate = stored.sampling_rate if stored else cut.sampling_rate if cut.has_features or cut.has_recording else 0
+    if stored:
+        features = Features(stored.num_features, stored.frame_shift, rate)
+    elif cut.has_features and kind == "PaddingCut":
         features = StoredFrames(cut.num_features or 0, cut.frame_shift or 0.0, rate, cut.num_frames)
     elif cut.has_features:
         features = Features(cut.num_features, cut.frame_shift, rate)

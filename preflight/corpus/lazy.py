@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
-import gc
 import logging
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any
+
+import msgspec
+import numpy as np
 
 from preflight.corpus import cutsets
 from preflight.corpus.columns import Chunk, to_chunk
@@ -40,7 +43,7 @@ class LazyCuts:
 
     def __init__(self, source: Any) -> None:
         self._any_order = isinstance(source, AnyOrder)
-        self.repeats = False
+        self.repeats = self._maps = False
         self._branches: list[tuple[Any, int]] = []
         if not self._any_order:
             self._follow(source, ())
@@ -52,9 +55,30 @@ class LazyCuts:
             del _stages[key]
 
     @property
+    def paths(self) -> list[str]:
+        return [origin for origin, _ in self._branches if isinstance(origin, str)]
+
+    @property
     def stored_bytes(self) -> int | None:
-        paths = [origin for origin, _ in self._branches]
-        return sum(map(os.path.getsize, paths)) if all(isinstance(path, str) for path in paths) else None
+        return sum(map(os.path.getsize, self.paths)) if len(self.paths) == len(self._branches) else None
+
+    @property
+    def only_filters_files(self) -> bool:
+        return self.stored_bytes is not None and not self._maps and not self.repeats
+
+    def passes(self, rows: np.ndarray, cuts_per_file: list[int]) -> list[bool]:
+        """Whether the filters keep these lines, in rising order, of the files laid end to end."""
+        found, start = [], 0
+        for (path, key), cuts in zip(self._branches, cuts_per_file):
+            own = rows[(rows >= start) & (rows < start + cuts)] - start
+            start, first = start + cuts, 0
+            with LineFile(path) as file, _quietly():
+                for block in file if len(own) else ():
+                    lines = block.splitlines()
+                    for row in own[slice(*np.searchsorted(own, [first, first + len(lines)]))].tolist():
+                        found.append(bool(list(_through(key, iter([_deserialize(lines[row - first], row + 1)])))))
+                    first += len(lines)
+        return found
 
     def _follow(self, cuts: Any, stages: tuple[Stage, ...]) -> None:
         kind, loose = type(cuts).__name__, self._any_order
@@ -63,6 +87,7 @@ class LazyCuts:
         elif kind == "LazyFilter":
             self._follow(cuts.iterator, (partial(filter, cuts.predicate), *stages))
         elif kind == "LazyMapper":
+            self._maps = True
             self._follow(cuts.iterator, (partial(map, partial(_mapped, cuts.fn, cuts.apply_fn)), *stages))
         elif loose and kind in ("LazyShuffler", "LazyRepeater"):
             self.repeats |= kind == "LazyRepeater"
@@ -113,18 +138,29 @@ def _block_tasks(path: str, key: int) -> Iterator[Task]:
 
 
 def _filter_block(key: int, block: bytes | memoryview, tokenizer: Tokenizer) -> list[Chunk]:
-    from lhotse.serialization import deserialize_item  # loaded already: the caller gave a CutSet
-
     lines = bytes(block).splitlines()
-    items = (deserialize_item(parse_line(line, number)) for number, line in enumerate(lines, 1))
-    logged, collecting = logging.root.manager.disable, gc.isenabled()
-    logging.disable(logging.WARNING)  # recipes log each cut that they filter out, and will again in training
-    gc.disable()
-    try:
+    with _quietly():
+        items = (_deserialize(line, number) for number, line in enumerate(lines, 1))
         chunk = to_chunk(list(cutsets.records(_through(key, items))), tokenizer)
-    finally:
-        logging.disable(logged)
-        if collecting:
-            gc.enable()
     chunk.lines = len(lines)
     return [chunk]
+
+
+def _deserialize(line: bytes, number: int) -> Any:
+    from lhotse.serialization import deserialize_item  # loaded already: the caller gave a CutSet
+
+    try:
+        return deserialize_item(msgspec.json.decode(line))
+    except (msgspec.DecodeError, UnicodeDecodeError):  # NaN, or an error to explain
+        return deserialize_item(parse_line(line, number))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Recipes log each cut that they filter out, and will again in training."""
+    logged = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logged)

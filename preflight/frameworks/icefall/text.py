@@ -1,9 +1,10 @@
 """A recipe's tokenizer, and text that it turns into a wanted number of tokens."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import partial, reduce
 from itertools import chain, cycle, islice
+from operator import iadd
 from typing import Any
 
 from preflight.corpus.tokenizers import FunctionTokenizer, SentencePiece, Tokenizer, as_tokenizer
@@ -76,6 +77,17 @@ class TextMaker:
         return self._made[tokens]
 
 
+class _Pieces(dict[str, list[Any]]):
+    def __init__(self, encode: Callable[[str], list[Any]]) -> None:
+        self._encode = encode
+
+    def __missing__(self, word: str) -> list[Any]:
+        pieces = self._encode(word)
+        if len(self) < 200_000:
+            self[word] = pieces
+        return pieces
+
+
 @contextmanager
 def caching_words(tokenizer: Any, processor: Any) -> Iterator[None]:
     """While scanning, make the ``sp.encode`` in a recipe's filter look words up: it is most of the filter's time."""
@@ -83,14 +95,12 @@ def caching_words(tokenizer: Any, processor: Any) -> Iterator[None]:
         yield
         return
     encode = processor.encode
-    by_word: dict[Any, Any] = {
-        kind: lru_cache(200_000)(lambda word, kind=kind: encode(word, out_type=kind)) for kind in (int, str)
-    }
+    by_word: dict[Any, _Pieces] = {kind: _Pieces(partial(encode, out_type=kind)) for kind in (int, str)}
 
     def cached(*arguments: Any, **options: Any) -> Any:
         lookup = by_word.get(options.get("out_type")) if len(arguments) == len(options) == 1 else None
         if lookup is not None and type(arguments[0]) is str:
-            return list(chain.from_iterable(map(lookup, arguments[0].split(" "))))
+            return reduce(iadd, map(lookup.__getitem__, arguments[0].split(" ")), [])
         return encode(*arguments, **options)
 
     processor.encode = cached

@@ -16,10 +16,12 @@ from preflight.corpus.lazy import AnyOrder
 from preflight.corpus.scanner import scan
 from preflight.errors import InputError, ProfileMismatch, UnsafeSettings
 from preflight.frameworks.icefall import samplers
+from preflight.frameworks.icefall.filtering import scan_for_verdict
 from preflight.frameworks.icefall.steps import RecipeSteps
 from preflight.frameworks.icefall.text import caching_words
 from preflight.frameworks.sampler import PlanSampler
 from preflight.planning.plan import Plan
+from preflight.planning.settings import SamplerSettings
 from preflight.planning.verdict import Verdict, judge
 from preflight.probing import ranks
 from preflight.probing.confirmation import confirm
@@ -69,7 +71,7 @@ def check(
             None if loader is None else samplers.settings_of(samplers.sampler_of(loader), ranks.world_size())
             for loader in (train_dl, valid_dl)
         )
-        steps, workload, corpus, dev = _prepare(compute_loss, values, train_dl, None, valid_dl)
+        steps, workload, corpus, dev = _prepare(compute_loss, values, train_dl, None, valid_dl, settings)
     assert settings is not None
     verdict = pipeline.check(
         corpus,
@@ -174,13 +176,21 @@ def with_sampler(loader: DataLoader, new_sampler: Any) -> DataLoader:
 
 
 def _prepare(
-    compute_loss: Callable[..., Any], values: dict[str, Any], train_dl: Any, cuts: Any, valid_dl: Any
+    compute_loss: Callable[..., Any],
+    values: dict[str, Any],
+    train_dl: Any,
+    cuts: Any,
+    valid_dl: Any,
+    judged: SamplerSettings | None = None,
 ) -> tuple[RecipeSteps, Workload, Corpus, Corpus | None]:
     steps = RecipeSteps("this recipe", compute_loss, values)
     workload = steps.workload([] if train_dl is None else samplers.transforms_of(train_dl))
     source = AnyOrder(cuts) if train_dl is None else samplers.cuts_of(samplers.sampler_of(train_dl))
     with _random_state_kept(steps), caching_words(steps.tokenizer, values["sp"]):
-        corpus = scan(source, workload=workload, progress=False)
+        if judged is None:
+            corpus = scan(source, workload=workload, progress=False)
+        else:
+            corpus = scan_for_verdict(source, workload, judged)
         if valid_dl is None:
             return steps, workload, corpus, None
         dev_source = samplers.cuts_of(samplers.sampler_of(valid_dl))
