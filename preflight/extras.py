@@ -12,5 +12,5 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise
-        install = f'pip install "lhotse-preflight[{extra}]"'
+        install = f'pip install ".[{extra}]" in a clone of preflight'
         raise InputError(f"{purpose} needs {module.partition('.')[0]}. Install it with: {install}") from None

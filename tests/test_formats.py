@@ -323,7 +323,7 @@ def test_the_core_works_without_the_extras_and_names_them(formats, tmp_path):
         ([nemo, "--model", "hf:openai/whisper-tiny"], "transformers"),
     ]:
         done = without(extras, "scan", *arguments)
-        assert done.returncode == 2 and f'pip install "lhotse-preflight[{extra}]"' in done.stderr
+        assert done.returncode == 2 and f'pip install ".[{extra}]"' in done.stderr
 
 
 def test_the_code_in_the_docs_runs(formats):

@@ -19,7 +19,7 @@ from preflight.probing.meter import open_meter
 from preflight.probing.prober import Prober, probing
 from preflight.probing.workload import Workload
 
-TRAIN_LENGTHS, VALIDATION_LENGTHS = 6, 3
+TRAIN_LENGTHS, VALIDATION_LENGTHS = 6, 4
 
 
 def calibrate(

@@ -24,11 +24,12 @@ from preflight.planning.verdict import Verdict
 from preflight.probing import ranks
 from preflight.probing.explorer import Explorer
 from preflight.probing.meter import open_meter
-from preflight.probing.prober import Prober, probing
+from preflight.probing.prober import Outcome, Prober, probing
 from preflight.probing.workload import Workload
 
 STEP_ALLOWANCE = 100  # for calibration and confirmation together, unless a failure calls for more
 MOST_RUNS, FEWEST_RUNS = 32, 6
+SECOND_ROUND_STEPS = 12  # kept back from the allowance
 VALIDATION_EVERY = 5
 MAX_ROUNDS = 10
 
@@ -88,10 +89,11 @@ def confirm_proposal(
         usable = proposal.budget.usable_bytes
         train = Explorer(prober, usable, known=profile.train)
         validation = Explorer(prober, usable, True, profile.validation) if profile.validation else train
+        last_step = STEP_ALLOWANCE - profile.steps - SECOND_ROUND_STEPS
         passed, held, refitted = 0, False, False
         for _ in range(MAX_ROUNDS):
-            runs = max(min(MOST_RUNS - passed, STEP_ALLOWANCE - profile.steps - prober.steps - 8), FEWEST_RUNS)
-            streak = _run_worst(proposal, train, validation, runs)
+            runs = max(MOST_RUNS - passed, FEWEST_RUNS)
+            streak = _run_worst(proposal, train, validation, runs, lambda: prober.steps >= last_step)
             passed += streak
             held = streak == runs
             # With random peaks, the runs so far have doubled what is known of their spread.
@@ -142,29 +144,44 @@ def _merged(curve: Curve, explorer: Explorer) -> tuple[Any, ...]:
     return tuple(dict.fromkeys([*curve.measurements, *explorer.measurements]))
 
 
-def _run_worst(proposal: Plan | Verdict, train: Explorer, validation: Explorer, runs: int) -> int:
+def _run_worst(
+    proposal: Plan | Verdict, train: Explorer, validation: Explorer, runs: int, is_spent: Callable[[], bool]
+) -> int:
     """How many batches in a row stayed within their upper bound."""
     queues = [(train, proposal.profile.train, _least_certain_first(train, proposal))]
     if proposal.validation is not None:
         curve = proposal.validation.profile.train
         queues.append((validation, curve, _least_certain_first(validation, proposal.validation)))
     for count in range(runs):
+        if count >= FEWEST_RUNS and is_spent():
+            break
         explorer, curve, shapes = queues[-1] if count % VALIDATION_EVERY == 1 else queues[0]
         shape = next(shapes, None)
         if shape is None:
             continue
-        outcome = explorer.run(shape)
-        if not outcome.ok:
-            # A second try tells a random peak from a poor fit. A failure gives no reading, so take one nearby.
-            if not explorer.run(shape).ok and shape.cuts > 1:
-                explorer.run(structs.replace(shape, cuts=max(shape.cuts * 3 // 5, 1)))
-            return count
-        peak = outcome.measurement.peak_bytes
-        headroom = curve.noise * (peak - curve.resident_bytes)
-        if peak + headroom > curve.upper_bytes(*structs.astuple(shape)):
-            explorer.run(shape)  # tells a random peak, which can come at any shape, from a poor fit at this one
+        # Where earlier runs say little, a batch that is sure to fit tests the fit first, without risking an OOM.
+        safer = explorer.stepping_stone(shape)
+        if (safer is not None and not _holds(explorer, curve, safer)) or not _holds(explorer, curve, shape):
             return count
     return runs
+
+
+def _holds(explorer: Explorer, curve: Curve, shape: Shape) -> bool:
+    """Where it does not, more runs tell a random peak, which can come at any shape, from a poor fit at this one."""
+
+    def as_predicted(outcome: Outcome) -> bool:
+        peak = outcome.measurement.peak_bytes
+        headroom = curve.noise * (peak - curve.resident_bytes)
+        return outcome.ok and peak + headroom <= curve.upper_bytes(*structs.astuple(outcome.measurement.shape))
+
+    outcome = explorer.run(shape)
+    if as_predicted(outcome):
+        return True
+    # A failure gives no reading, so take one nearby; only if that is as predicted can the failure have been chance.
+    smaller = structs.replace(shape, cuts=shape.cuts * 3 // 5)
+    if outcome.ok or not smaller.cuts or as_predicted(explorer.run(smaller)):
+        explorer.run(shape)
+    return False
 
 
 def _least_certain_first(explorer: Explorer, proposal: Plan | Verdict) -> Iterator[Shape]:

@@ -26,7 +26,7 @@ def corpus_corners(corpus: Corpus, kept: np.ndarray, limits: Limits, most: int) 
         counts = {most_tokens}
         if count == 1:
             counts |= {few, math.ceil(few / 4)}
-        elif most > 3 and (count - place) % 2:
+        elif most > 4 and (count - place) % 2:
             counts.add(few)
         corners += [Shape(1, seconds, tokens) for tokens in sorted(counts)]
     return corners

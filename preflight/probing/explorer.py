@@ -72,6 +72,11 @@ class Explorer:
     def evidence(self) -> Evidence:
         return Evidence(self.measurements, self.resident_bytes)
 
+    def stepping_stone(self, shape: Shape) -> Shape | None:
+        """A smaller batch that provably fits, if this one could be far over the budget for all that is known."""
+        cuts = self._likely().most_cuts(shape.seconds, shape.tokens, self._usable)
+        return structs.replace(shape, cuts=cuts) if 0 < cuts < 0.75 * shape.cuts else None
+
     def _likely(self) -> Evidence:
         """Without the one term that no batch shares out: it is small, and ruling it out would take many probes."""
         return Evidence(self.measurements, self.resident_bytes, ignored=["T²"])
