@@ -115,10 +115,10 @@ def test_a_live_trainer_trains_exactly_as_if_never_measured(wav2vec2, rows, tmp_
             trainer.train()
         return model.state_dict()
 
-    plain, measured = train(measure=False), train(measure=True)
-    if not all(map(torch.equal, plain.values(), train(measure=False).values())):
-        pytest.skip("with this torch and transformers, two unmeasured runs differ too")
-    torch.testing.assert_close(measured, plain, rtol=0, atol=0)
+    measured = train(measure=True)
+    if torch.__version__ < "2.1":
+        pytest.skip("with torch 2.0 and transformers 4.46, two unmeasured runs often differ too")
+    torch.testing.assert_close(measured, train(measure=False), rtol=0, atol=0)
 
 
 def test_a_live_trainers_collator_and_loss_are_what_is_measured(wav2vec2, rows, tmp_path):
