@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from preflight.errors import PreflightError as PreflightError
     from preflight.errors import ProfileMismatch as ProfileMismatch
     from preflight.errors import UnsafeSettings as UnsafeSettings
-    from preflight.frameworks.models import load_workload as load_workload
     from preflight.memory.limits import FrameRule as FrameRule
     from preflight.memory.limits import Limits as Limits
     from preflight.memory.profile import Profile as Profile
     from preflight.memory.shape import Shape as Shape
+    from preflight.models import load_workload as load_workload
     from preflight.pipeline import check as check
     from preflight.pipeline import run as run
     from preflight.planning.plan import Plan as Plan
@@ -51,7 +51,7 @@ _HOMES = {
     "calibrate": "probing.calibration",
     "confirm": "probing.confirmation",
     "Workload": "probing.workload",
-    "load_workload": "frameworks.models",
+    "load_workload": "models",
     "fix": "repair.fixer",
 }
 _MODULES = ("icefall", "hf", "plots")

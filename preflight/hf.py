@@ -5,17 +5,17 @@ from typing import Any
 from preflight.corpus.formats.datasets import SAMPLE_ROWS
 from preflight.corpus.scanner import scan
 from preflight.errors import InputError
-from preflight.frameworks.hf import pipeline
-from preflight.frameworks.hf.workload import hf_workload as workload
-from preflight.frameworks.hf.workload import require_transformers
+from preflight.integrations.hf import pipeline
+from preflight.integrations.hf.workload import hf_workload as workload
+from preflight.integrations.hf.workload import require_transformers
 from preflight.planning.plan import Plan
 from preflight.probing import ranks
 from preflight.probing.snapshot import Snapshot
 
 require_transformers()
 
-from preflight.frameworks.hf.datasets import filter_dataset, rows_for, use_batch_sampler  # noqa: E402
-from preflight.frameworks.hf.live import live_workload  # noqa: E402
+from preflight.integrations.hf.datasets import filter_dataset, rows_for, use_batch_sampler  # noqa: E402
+from preflight.integrations.hf.live import live_workload  # noqa: E402
 
 __all__ = ["filter_dataset", "run", "show", "use_batch_sampler", "workload"]
 

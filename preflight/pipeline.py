@@ -92,7 +92,7 @@ def check(
     if verdict.worst.fits or not replay_epochs:
         return verdict
 
-    from preflight.frameworks.replay import replay
+    from preflight.samplers.replay import replay
 
     sampled = Selection(corpus).within(min_cut_seconds, max_cut_seconds).kept
     capacity = Capacity(verdict.profile, verdict.budget)

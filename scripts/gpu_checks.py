@@ -2,7 +2,7 @@
 
     python scripts/gpu_checks.py --manifest cuts.jsonl.gz --tokenizer bpe.model --icefall ICEFALL --out results CHECK...
 
-A check is a module of scripts/gpu/ with a function ``check``, and runs in a process of its own. Checks joined by +
+A check is a module of checks/gpu/ with a function ``check``, and runs in a process of its own. Checks joined by +
 share the card. Each writes CHECK.json to the output folder. Without --icefall, Zipformer is left out.
 """
 
@@ -15,7 +15,8 @@ import sys
 import time
 from pathlib import Path
 
-CHECKS = sorted(path.stem for path in (Path(__file__).parent / "gpu").glob("[a-z]*.py"))
+ROOT = Path(__file__).resolve().parents[1]
+CHECKS = sorted(path.stem for path in (ROOT / "checks/gpu").glob("[a-z]*.py"))
 
 
 def parse_arguments():
@@ -34,7 +35,8 @@ def parse_arguments():
 
 
 def run_inside(arguments):
-    check = importlib.import_module(f"gpu.{arguments.inside}").check
+    sys.path.insert(0, str(ROOT))
+    check = importlib.import_module(f"checks.gpu.{arguments.inside}").check
     start = time.monotonic()
     result = check(arguments) if inspect.signature(check).parameters else check()
     text = json.dumps({"seconds": round(time.monotonic() - start), **result}, default=str)

@@ -96,7 +96,7 @@ def _restored(checkpoint: str | None, arguments: dict[str, Any]) -> tuple[dict[s
     """The checkpoint's sampler settings, and a sentence for each given flag that they override."""
     if checkpoint is None:
         return {}, []
-    from preflight.frameworks.icefall.checkpoint import overrides, restored_settings
+    from preflight.integrations.icefall.checkpoint import overrides, restored_settings
 
     source = click.get_current_context().get_parameter_source
     flags = {name: value for name, value in arguments.items() if source(name) != click.core.ParameterSource.DEFAULT}

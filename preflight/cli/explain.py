@@ -29,10 +29,10 @@ def command(
     import msgspec
 
     from preflight.corpus.tokenizers import as_tokenizer, tokenizer_for
-    from preflight.frameworks.icefall.crash import explain
+    from preflight.integrations.icefall.crash import explain
+    from preflight.integrations.icefall.crash_text import paragraphs
     from preflight.memory.budget import budget_for
     from preflight.memory.profile import Profile
-    from preflight.report.crash_text import paragraphs
     from preflight.report.screen import Screen
 
     if memory is not None and profile_path is None:

@@ -91,7 +91,7 @@ class Job:
             return None
         import yaml
 
-        from preflight.frameworks.models import load_workload
+        from preflight.models import load_workload
 
         options = dict(self._meta.get("options", {}))
         for option in self.options:
@@ -119,7 +119,7 @@ class Job:
     @cached_property
     def saved_profile(self) -> Profile | None:
         if self._saved is not None and self.workload is not None:
-            from preflight.probing.matching import require_workload
+            from preflight.samplers.matching import require_workload
 
             require_workload(self._saved, self.workload)
         return self._saved

@@ -49,7 +49,7 @@ def command(
     if plan is not None and save_plan:
         plan.to_file(save_plan)
     if plan is not None and save_nemo:
-        from preflight.frameworks.nemo import save_nemo_yaml
+        from preflight.integrations.nemo.export import save_nemo_yaml
 
         save_nemo_yaml(plan, save_nemo)
 
@@ -82,14 +82,14 @@ def _plan(job: Job, corpus: Any, dev: Any, max_batch_seconds: float | None, effe
     if effective is not None and job.plans and model.limits.trainer is None:
         raise InputError("--effective-batch-size is for an hf: model. For another, give --accumulation-steps.")
     if job.saved_profile is not None:
+        from preflight.integrations.hf.sizing import with_effective_batch_size
         from preflight.planning.planner import plan
-        from preflight.planning.trainer import with_effective_batch_size
 
         return plan(corpus, with_effective_batch_size(job.saved_profile, effective), job.memory, **options)
     if job.device is None or job.workload is None:
         return None
     if model.limits.trainer is not None:
-        from preflight.frameworks.hf.pipeline import run as run_for_trainer
+        from preflight.integrations.hf.pipeline import run as run_for_trainer
 
         return run_for_trainer(corpus, model, job.memory, effective_batch_size=effective, **options)
     from preflight.pipeline import run

@@ -8,8 +8,8 @@ from typing import Any
 from msgspec import Struct, structs
 
 from preflight.errors import InputError
+from preflight.integrations.hf.setup import TrainerSetup
 from preflight.memory.shape import Amount, PositiveAmount, PositiveCount
-from preflight.memory.trainer_setup import TrainerSetup
 
 ROUND_HALF_UP = 0.500001  # as lhotse counts frames, though 1.005 * 100 is a little under 100.5
 

@@ -8,10 +8,10 @@ from msgspec import Struct, structs
 
 from preflight import files
 from preflight.errors import ProfileMismatch
+from preflight.integrations.hf.setup import Remedy
 from preflight.memory.curve import Curve
 from preflight.memory.limits import Limits
 from preflight.memory.shape import Count, PositiveCount
-from preflight.memory.trainer_setup import Remedy
 from preflight.token_unit import TokenUnit
 
 Allocator = Literal["default", "expandable_segments"]

@@ -9,10 +9,10 @@ from msgspec import Meta, Struct
 from preflight import files
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.findings import Finding
+from preflight.integrations.hf import sizing as trainer
 from preflight.memory.budget import Budget
 from preflight.memory.profile import Profile
 from preflight.memory.shape import Amount, Count, PositiveAmount, Shape
-from preflight.planning import trainer
 from preflight.planning.buckets import Bucket
 from preflight.planning.forecast import Forecast
 from preflight.planning.keep import KeepRule
@@ -20,8 +20,8 @@ from preflight.planning.stock import StockLevel
 from preflight.token_unit import TokenUnit
 
 if TYPE_CHECKING:
-    from preflight.frameworks.batch_sampler import PlanBatchSampler
-    from preflight.frameworks.sampler import PlanSampler
+    from preflight.samplers.batch_sampler import PlanBatchSampler
+    from preflight.samplers.cut_sampler import PlanSampler
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -132,7 +132,7 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
         :param tokenizer: the one that the corpus was scanned with, unless that was a file which is still there.
         :param max_batch_seconds: a cap on padded audio a batch, to keep a learning-rate schedule.
         """
-        from preflight.frameworks.sampler import PlanSampler
+        from preflight.samplers.cut_sampler import PlanSampler
 
         return PlanSampler(self, cuts, shuffle, seed, world_size, rank, tokenizer, max_batch_seconds)
 
@@ -152,10 +152,10 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
         from preflight.corpus.formats.datasets import is_dataset
         from preflight.corpus.scanner import scan
         from preflight.corpus.tokenizers import tokenizer_for
-        from preflight.frameworks.batch_sampler import PlanBatchSampler
+        from preflight.samplers.batch_sampler import PlanBatchSampler
 
         if self.profile.limits.trainer and is_dataset(dataset):
-            from preflight.frameworks.hf.datasets import scan_for
+            from preflight.integrations.hf.datasets import scan_for
 
             dataset = scan_for(self, dataset, tokenizer)
         elif not isinstance(dataset, Corpus):
@@ -168,7 +168,7 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
 
     def for_nemo(self) -> dict[str, Any]:
         """Level 3, as settings to merge into a NeMo configuration."""
-        from preflight.frameworks.nemo import nemo_settings
+        from preflight.integrations.nemo.export import nemo_settings
 
         return nemo_settings(self)
 

@@ -8,12 +8,12 @@ import textwrap
 
 from msgspec import Struct
 
+from preflight.integrations.hf import advice as hf
 from preflight.memory.limits import ROUND_HALF_UP
 from preflight.memory.profile import Recipe
 from preflight.planning.keep import KeepRule
 from preflight.planning.plan import Plan
 from preflight.planning.settings import CLASS_NAMES, SamplerSettings
-from preflight.report import hf
 from preflight.report.scan_report import ScanReport
 from preflight.token_unit import CHARACTERS, TokenUnit
 

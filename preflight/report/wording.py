@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from preflight.corpus.findings import Finding
 from preflight.corpus.summary import Summary
+from preflight.integrations.hf import advice as hf
 from preflight.memory.budget import Budget
 from preflight.memory.profile import Profile
 from preflight.planning.forecast import Forecast
 from preflight.planning.plan import Plan
-from preflight.report import hf, paste
+from preflight.report import paste
 from preflight.report.scan_report import ScanReport
 from preflight.units import format_audio, format_bytes, format_seconds, plural, printable
 

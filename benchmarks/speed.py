@@ -1,0 +1,245 @@
+"""preflight and its peers side by side, as whole processes. Prints the speed table of docs/benchmarks.md.
+
+    python -m benchmarks.speed [--quantiles corpus_quantiles.json] [--write docs/benchmarks.md] [ROW...]
+
+Corpora are generated once into --cache. preflight's times are the best of three runs, a peer's those of one.
+Memory is the peak proportional set size of the process and its workers together. Linux only.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+import preflight
+from benchmarks import corpora
+from preflight.memory.curve import Measurement
+from preflight.memory.fitting import fit_curve
+from preflight.memory.profile import Device, Model
+
+BIN = Path(sys.executable).parent
+PESSIMISTIC = """
+import sys, lhotse
+from lhotse.dataset import DynamicBucketingSampler, find_pessimistic_batches
+cuts = lhotse.load_manifest_lazy(sys.argv[1])
+find_pessimistic_batches(DynamicBucketingSampler(cuts, max_duration=600, num_buckets=30, shuffle=True, drop_last=True))
+"""
+
+
+def seconds(*command, runs=3, cores=None):
+    times = []
+    for _ in range(runs):
+        start = time.perf_counter()
+        pin = None if cores is None else lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+        subprocess.run([*map(str, command)], check=True, capture_output=True, preexec_fn=pin)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def peak_megabytes(*command):
+    def own_and_children(pid):
+        try:
+            own = int(re.search(r"Pss:\s+(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[1])
+            return own + sum(map(own_and_children, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+        except (OSError, TypeError):
+            return 0
+
+    peak = 0
+    with subprocess.Popen([*map(str, command)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            peak = max(peak, own_and_children(process.pid))
+            time.sleep(0.005)
+    return peak * 1024 / 1e6
+
+
+def timed(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def made_up_profile(unit):
+    """Only planning's speed is measured with it, and that does not depend on the coefficients."""
+    shapes = [preflight.Shape(*sizes) for sizes in product((1, 30, 5000), (0.1, 5.0, 60.0, 500.0), (0, 100, 9000))]
+    measured = [
+        Measurement(s, int(8e8 + max(8e8, s.cuts * s.seconds * (1e7 + 1e5 * s.seconds + 2e3 * s.tokens))))
+        for s in shapes
+    ]
+    device = Device(kind="cuda", name="a made-up card", total_bytes=40 << 30)
+    return preflight.Profile(
+        train=fit_curve(measured, 800_000_000), token_unit=unit, model=Model(name="made up"), device=device
+    )
+
+
+def tiled(corpus, times):
+    """The same lengths many times over, each moved a little so that they are not all ties."""
+    columns = {
+        name: np.tile(getattr(corpus, name), times) for name in ("tokens", "repeats", "words", "flags", "format_index")
+    }
+    lengths = np.tile(corpus.seconds, times) + np.random.default_rng(0).uniform(0, 0.01, times * len(corpus))
+    ids = type(corpus.ids)(list(corpus.ids.blocks()) * times)
+    return replace(
+        corpus, seconds=lengths, ids=ids, sources=(type(corpus.sources[0])("tiled", len(lengths)),), **columns
+    )
+
+
+class Rows:
+    """Each method yields (work, preflight, peer, result, target)."""
+
+    def __init__(self, cache, cuts, quantiles):
+        self.cache, self.cuts, self.quantiles = Path(cache), cuts, quantiles
+        self.main = self.corpus(cuts, "read")
+        self.profile = self.cache / "profile.json"
+        made_up_profile(preflight.scan("examples/cuts.jsonl.gz").token_unit).to_file(self.profile)
+
+    def corpus(self, count, shape, style="plain", seed=0):
+        return corpora.cached(
+            self.cache, count, shape, style, seed, self.quantiles if shape not in ("read", "heavy") else None
+        )
+
+    def against_describe(self, work, path, target):
+        ours, theirs = (
+            seconds(BIN / "preflight", "scan", path),
+            seconds(BIN / "lhotse", "cut", "describe", path, runs=1),
+        )
+        return work, f"{ours:.2f} s", f"`describe` {theirs:.1f} s", f"{theirs / ours:.1f}×", target
+
+    def scan(self):
+        yield self.against_describe(f"Scan with findings, {self.cuts:,} LibriSpeech-like cuts", self.main, "15×")
+        script = "import sys, preflight; preflight.scan(sys.argv[1]).findings"
+        yield "The same through Python", f"{seconds(sys.executable, '-c', script, self.main):.2f} s", "", "", ""
+        if self.quantiles:
+            yield self.against_describe(
+                "The same with WenetSpeech's lengths", self.corpus(self.cuts, "wenetspeech"), "15×"
+            )
+
+    def styles(self):
+        yield self.against_describe("The same with word alignments", self.corpus(self.cuts, "read", "aligned"), "12×")
+        yield self.against_describe("The same with MixedCuts", self.corpus(self.cuts, "read", "mixed"), "12×")
+
+    def plan(self):
+        ours = seconds(BIN / "preflight", "scan", self.main, "--profile", self.profile)
+        theirs = seconds(sys.executable, "-c", PESSIMISTIC, self.main, runs=1)
+        peer = f"`find_pessimistic_batches` {theirs:.1f} s"
+        yield "Scan and plan from a saved profile", f"{ours:.2f} s", peer, f"{theirs / ours:.1f}×", "30×"
+
+    def shards(self):
+        paths = [self.corpus(self.cuts // 50, "read", seed=seed) for seed in range(100)]
+        one, two = (seconds(BIN / "preflight", "scan", *paths, cores=cores) for cores in (1, 2))
+        yield (
+            f"100 shards of {self.cuts // 50:,} cuts, two cores",
+            f"{two:.2f} s",
+            f"one core {one:.2f} s",
+            f"{one / two:.2f}×",
+            "1.7×",
+        )
+
+    def memory(self):
+        for count in (self.cuts, 10 * self.cuts):
+            command = BIN / "preflight", "scan", self.corpus(count, "read"), "--profile", self.profile
+            used, allowed = peak_megabytes(*command), 150 + 32e-6 * count
+            yield (
+                f"Scan and plan, {count:,} cuts",
+                f"{seconds(*command, runs=2):.1f} s",
+                "",
+                f"{used:.0f} MB",
+                f"{allowed:.0f} MB",
+            )
+
+    def large(self):
+        from preflight.report import figures
+        from preflight.report.html import write_html
+        from preflight.report.scan_report import ScanReport
+
+        base, profile = (
+            preflight.scan(self.corpus(self.cuts, "heavy"), progress=False),
+            preflight.Profile.from_file(self.profile),
+        )
+        corpus = tiled(base, 30)
+        yield (
+            f"Planning for {len(corpus):,} scanned cuts",
+            f"{timed(lambda: preflight.plan(corpus, profile)):.1f} s",
+            "",
+            "",
+            "10 s",
+        )
+        yield (
+            f"Planning again for another card, {len(base):,} cuts",
+            f"{timed(lambda: preflight.plan(base, profile, '24GiB')):.2f} s",
+            "",
+            "",
+            "",
+        )
+        corpus = tiled(base, 10)
+        plan, page = preflight.plan(corpus, profile), self.cache / "report.html"
+        drawing = timed(lambda: [*figures.corpus_images(corpus, None, plan, None), *figures.plan_images(plan)])
+        write_html(ScanReport(corpus, plan), page)
+        yield (
+            f"All plots of the report, {len(corpus):,} cuts",
+            f"{drawing:.2f} s",
+            "",
+            f"{page.stat().st_size / 1e6:.2f} MB",
+            "2 s, 1 MB",
+        )
+
+    def sampler(self):
+        from lhotse import CutSet
+        from lhotse.dataset import DynamicBucketingSampler
+
+        path = self.corpus(self.cuts // 5, "heavy", seed=1)
+        plan = preflight.plan(preflight.scan(path), preflight.Profile.from_file(self.profile))
+        ours = plan.sampler(CutSet.from_file(path))
+        theirs = DynamicBucketingSampler(
+            CutSet.from_file(path), max_duration=ours.equivalent_max_duration, num_buckets=30, shuffle=True
+        )
+        rates = [self.cuts // 5 / timed(lambda one=one: sum(map(len, one))) for one in (ours, theirs)]
+        peer = f"DynamicBucketingSampler {rates[1]:,.0f}"
+        yield "`plan.sampler`, cuts a second", f"{rates[0]:,.0f}", peer, f"{rates[0] / rates[1]:.0%}", "80%"
+
+    def start(self):
+        yield "`--help`", f"{seconds(BIN / 'preflight', '--help'):.2f} s", "", "", "0.2 s"
+        yield (
+            "Scanning the example",
+            f"{seconds(BIN / 'preflight', 'scan', 'examples/cuts.jsonl.gz'):.2f} s",
+            "",
+            "",
+            "0.5 s",
+        )
+
+
+ROWS = ["scan", "styles", "plan", "shards", "memory", "large", "sampler", "start"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", default=ROWS, help=" ".join(ROWS))
+    parser.add_argument("--cuts", type=int, default=1_000_000)
+    parser.add_argument("--quantiles", help="a JSON file of published duration tables; see benchmarks/corpora.py")
+    parser.add_argument("--cache", default=Path(tempfile.gettempdir()) / "preflight-corpora")
+    parser.add_argument("--write", type=Path, help="replace the table between this page's speed markers")
+    given = parser.parse_args()
+    rows, lines = Rows(given.cache, given.cuts, given.quantiles), []
+    for row in [("Work", "preflight", "Peer", "Result", "Target"), ["---"] * 5]:
+        lines.append(f"| {' | '.join(row)} |")
+    for name in given.rows:
+        for row in getattr(rows, name)():
+            lines.append(f"| {' | '.join(row)} |")
+            print(lines[-1], flush=True)
+    if given.write:
+        table = "\n".join(["<!-- speed -->", *lines, "<!-- /speed -->"])
+        page = re.sub(
+            r"<!-- speed -->.*<!-- /speed -->", lambda _: table, given.write.read_text("utf-8"), flags=re.DOTALL
+        )
+        given.write.write_text(page, "utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,201 @@
+"""``--model hf:NAME``: the real architecture with random weights, built from its configuration and processor."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from msgspec import structs
+
+from preflight.corpus import hf_tokenizers
+from preflight.corpus.tokenizers import as_tokenizer
+from preflight.errors import InputError
+from preflight.extras import import_extra
+from preflight.integrations.hf.architecture import Architecture
+from preflight.integrations.hf.setup import Arguments, TrainerSetup
+from preflight.probing.conformer import PRECISIONS
+from preflight.probing.meter import resolve_device
+from preflight.probing.workload import Workload
+
+if TYPE_CHECKING:
+    from preflight.integrations.hf.steps import Subject
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainerWorkload(Workload):
+    """A workload that can be set up differently, to measure what a change would give."""
+
+    subject: Subject
+
+    @property
+    def setup(self) -> TrainerSetup:
+        assert self.limits.trainer is not None
+        return self.limits.trainer
+
+    @contextmanager
+    def changed(self, **changes: Any) -> Iterator[TrainerWorkload]:
+        """The same model with other fields of :class:`TrainerSetup`, for the length of the block."""
+        from preflight.integrations.hf.steps import configured
+
+        setup = structs.replace(self.setup, **changes)
+        with configured(self.subject, setup):
+            limits = structs.replace(self.limits, trainer=setup)
+            yield dataclasses.replace(self, limits=limits, **_stepping(self.subject, setup))
+
+
+def hf_workload(
+    name: str,
+    device: Any = "cpu",
+    tokenizer: Any = None,
+    precision: str = "fp32",
+    gradient_checkpointing: bool = False,
+    optimizer: str | None = None,
+    freeze_feature_encoder: bool = False,
+    freeze_encoder: bool = False,
+    vocabulary: int | None = None,
+    beams: int | None = None,
+) -> TrainerWorkload:
+    """
+    :param name: a model's name on the Hub, or its folder. No weights are read.
+    :param tokenizer: default: the model's, or characters if it has none.
+    :param optimizer: a value of ``TrainingArguments.optim``. Default: the Trainer's.
+    :param freeze_feature_encoder: the convolutions of wav2vec2 and its relatives.
+    :param freeze_encoder: Whisper's whole encoder.
+    :param vocabulary: output symbols. Default: the configuration's or, for CTC, the tokenizer's.
+    :param beams: for a seq2seq model, evaluation generates with this many (default 1), or with 0 only takes the loss.
+    """
+    transformers = require_transformers()
+    from preflight.integrations.hf.steps import Subject, configure
+
+    switches = {"freeze_feature_encoder": freeze_feature_encoder, "freeze_encoder": freeze_encoder}
+    _check_options(precision, {"gradient_checkpointing": gradient_checkpointing, **switches}, vocabulary, beams)
+    device = resolve_device(device)
+    counter = hf_tokenizers.load(name) if tokenizer is None else as_tokenizer(tokenizer)
+    pieces = counter.vocabulary_size if counter else None
+    architecture = _build(transformers, name, device, vocabulary, pieces)
+    model = architecture.model
+    if architecture.is_seq2seq and not pieces:
+        raise InputError(f"{name} has no tokenizer, and its labels are not characters. Give one with --tokenizer.")
+    if beams and not architecture.is_seq2seq:
+        raise InputError(f"beams is for a model that generates, and {name} is a CTC model. Leave it out.")
+    frozen = [method for method, chosen in switches.items() if chosen]
+    for method in frozen:
+        if not hasattr(model, method):
+            other = "".join(f" It has {other}." for other in switches if hasattr(model, other))
+            raise InputError(f"{name} has no {method}. Leave that option out.{other}")
+
+    defaults = default_arguments()
+    if "use_cache" in defaults:  # as the Trainer sets it, since transformers 5
+        model.config.use_cache = defaults["use_cache"]
+    trainer = object.__new__(transformers.Trainer)
+    vars(trainer).update(model=model, args=SimpleNamespace(**defaults), optimizer=None, optimizer_cls_and_kwargs=None)
+    subject = Subject(architecture, trainer, device, architecture.made_up_batch)
+    setup = describe_setup(
+        subject,
+        precision=precision,
+        checkpointing=bool(gradient_checkpointing),
+        optimizer=optimizer or defaults["optim"],
+        frozen=frozen[0] if frozen else None,
+        beams=int(architecture.is_seq2seq) if beams is None else beams,
+        sampling_arguments={} if architecture.window_seconds else grouping_arguments(),
+    )
+    configure(subject, setup)
+    return workload_for(subject, setup, f"hf:{name}", as_tokenizer(counter))
+
+
+def require_transformers() -> Any:
+    transformers = import_extra("transformers", "transformers", "A Hugging Face model")
+    import_extra("accelerate", "transformers", "A Hugging Face model")
+    return transformers
+
+
+def default_arguments() -> dict[str, Any]:
+    """The fields of the installed ``TrainingArguments``."""
+    return {field.name: field.default for field in dataclasses.fields(require_transformers().TrainingArguments)}
+
+
+def grouping_arguments() -> Arguments:
+    renamed = "train_sampling_strategy" in default_arguments()
+    return {"train_sampling_strategy": "group_by_length"} if renamed else {"group_by_length": True}
+
+
+def checkpointing_argument() -> str:
+    return "activation_checkpointing" if "activation_checkpointing" in default_arguments() else "gradient_checkpointing"
+
+
+def describe_setup(subject: Subject, precision: str, beams: int, **choices: Any) -> TrainerSetup:
+    architecture = subject.architecture
+    return TrainerSetup(
+        precision="fp32" if precision == "fp16" and subject.device.type == "cpu" else precision,  # as accelerate does
+        beams=beams,
+        is_seq2seq=architecture.is_seq2seq,
+        min_eval_seconds=architecture.seconds_for(1),
+        input_name=architecture.input_name,
+        input_seconds=architecture.input_seconds(),
+        inputs=architecture.input_bytes(),
+        outputs=architecture.output_bytes(generates=beams > 0),
+        checkpointing_argument=checkpointing_argument(),
+        transformers_version=require_transformers().__version__,
+        **choices,
+    )
+
+
+def workload_for(subject: Subject, setup: TrainerSetup, name: str, tokenizer: Any) -> TrainerWorkload:
+    limits = structs.replace(subject.architecture.limits(), trainer=setup)
+    return TrainerWorkload(subject=subject, limits=limits, name=name, tokenizer=tokenizer, **_stepping(subject, setup))
+
+
+def _stepping(subject: Subject, setup: TrainerSetup) -> dict[str, Any]:
+    from preflight.integrations.hf.steps import Steps
+
+    steps = Steps(subject, setup)
+    state = [steps.model, steps.optimizer, steps.scaler]
+    return {"train_step": steps.train, "eval_step": steps.evaluate, "state": state}
+
+
+def _check_options(precision: str, switches: dict[str, Any], vocabulary: int | None, beams: int | None) -> None:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise InputError(f"precision is {precision!r}, expected one of {', '.join(PRECISIONS)}.")
+    for option, value in switches.items():
+        if value not in (True, False):
+            raise InputError(f"{option} is {value!r}, expected true or false.")
+    for option, value, least in (("vocabulary", vocabulary, 3), ("beams", beams, 0)):
+        if value is not None and not (type(value) is int and value >= least):
+            raise InputError(f"{option} is {value!r}, expected a whole number, {least} or more.")
+
+
+def _build(
+    transformers: Any, name: str, device: torch.device, vocabulary: int | None, pieces: int | None
+) -> Architecture:
+    folder = hf_tokenizers.local_folder(name)
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(
+            f"{name}: cannot read its configuration and feature extractor ({hf_tokenizers.first_line(error)}). "
+            "Save both the model and its processor there, with save_pretrained."
+        ) from None
+    if type(config) in transformers.MODEL_FOR_CTC_MAPPING:
+        family = transformers.AutoModelForCTC
+        config.vocab_size = vocabulary or pieces or config.vocab_size
+        if not config.vocab_size:
+            raise InputError(f"{name} has no vocabulary yet. Give --tokenizer, or --option vocabulary=N.")
+    elif type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
+        family, decoder = transformers.AutoModelForSpeechSeq2Seq, getattr(config, "decoder", config)
+        if (vocabulary or decoder.vocab_size) < decoder.vocab_size:
+            raise InputError(f"vocabulary is {vocabulary}, but {name} needs its own {decoder.vocab_size} or more.")
+        decoder.vocab_size = vocabulary or decoder.vocab_size
+    else:
+        raise InputError(
+            f"{name} is a {config.model_type} model, neither CTC nor speech-to-text seq2seq. Give its Trainer to "
+            "preflight.hf.run, or write a workload: --model file.py:function."
+        )
+    with device:
+        model = family.from_config(config)
+    # from_pretrained can leave every weight trainable, even Whisper's position table.
+    return Architecture(model.to(device, torch.float32).requires_grad_(), extractor)

@@ -1,0 +1,177 @@
+"""Loading an unedited recipe: its own ``main`` parses the flags, and its own ``run`` builds the model.
+
+``run`` is stopped where it turns to the data, and its variables are taken from there.
+"""
+
+import argparse
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stderr
+from io import StringIO
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+from lhotse.dataset import CutConcatenate
+
+from preflight.corpus.tokenizers import SentencePiece, as_tokenizer
+from preflight.errors import InputError
+from preflight.integrations.icefall.steps import RecipeSteps, mismatch
+from preflight.memory.profile import Recipe
+from preflight.models import import_file
+from preflight.probing.workload import Workload
+
+SAMPLER_FLAGS = ("--max-duration", "--num-buckets", "--drop-last")
+
+
+class _Stop(BaseException):
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class LoadedRecipe(RecipeSteps):
+    def __init__(self, directory: str, flags: Sequence[str], module: ModuleType, values: dict[str, Any]) -> None:
+        parts = Path(directory).resolve().parts
+        super().__init__("icefall:" + "/".join(parts[-3:]), module.compute_loss, values)
+        params = self.params
+        if isinstance(self.tokenizer, SentencePiece) and os.path.isfile(params.get("bpe_model", "")):
+            from_file = as_tokenizer(params["bpe_model"])  # records the path, so that a saved plan finds it again
+            if from_file.unit.fingerprint == self.tokenizer.unit.fingerprint:
+                self.tokenizer = from_file
+        self._transforms = []
+        if params.get("concatenate_cuts"):
+            self._transforms.append(CutConcatenate(duration_factor=params.get("duration_factor", 1.0)))
+        self._recipe = Recipe(
+            script=os.path.join(directory, "train.py"),
+            flags=tuple(_without_sampler_flags(flags)),
+            sampler_flags=tuple(flag for flag in SAMPLER_FLAGS if flag[2:].replace("-", "_") in params),
+            bucketing=bool(params.get("bucketing_sampler", True)),
+            world_size=values["requested_world_size"],
+        )
+
+    def workload(self, transforms: Sequence[Any] = (), recipe: Recipe | None = None) -> Workload:
+        return super().workload([*self._transforms, *transforms], recipe or self._recipe)
+
+
+def recipe_workload(directory: str, flags: Sequence[str], device: Any = "cpu", tokenizer: Any = None) -> Workload:
+    return load_recipe(directory, flags, device, tokenizer).workload()
+
+
+def load_recipe(directory: str, flags: Sequence[str], device: Any = "cpu", tokenizer: Any = None) -> LoadedRecipe:
+    """``tokenizer`` is a path that takes the place of the recipe's ``--bpe-model``."""
+    directory = directory.removesuffix("train.py") or "."
+    script = Path(directory, "train.py")
+    if not script.is_file():
+        raise InputError(
+            f"{script}: no such file. Name the recipe's folder, as in icefall:egs/librispeech/ASR/zipformer"
+        )
+    checkout = next(
+        (folder for folder in script.absolute().parents if (folder / "icefall/__init__.py").is_file()), None
+    )
+    if checkout is not None:
+        sys.path.append(str(checkout))
+    module = import_file(script)
+    missing = [name for name in ("main", "run", "compute_loss") if not callable(getattr(module, name, None))]
+    if missing:
+        raise mismatch(str(script), f"it has no function {' or '.join(missing)}")
+
+    arguments = _parse(module, script, flags)
+    world_size = getattr(arguments, "world_size", 1)
+    _locate_inputs(arguments, script, tokenizer)
+    with tempfile.TemporaryDirectory() as scratch:
+        vars(arguments).update(world_size=1, tensorboard=False, print_diagnostics=False, exp_dir=Path(scratch))
+        values = _build(module, script, arguments, torch.device(device))
+    values["params"]["exp_dir"] = Path(tempfile.gettempdir())  # where a recipe saves a batch whose loss is not finite
+    return LoadedRecipe(directory, flags, module, {**values, "requested_world_size": world_size})
+
+
+def _parse(module: ModuleType, script: Path, flags: Sequence[str]) -> argparse.Namespace:
+    def stop(*given: Any, **named: Any) -> None:
+        values = [*given, *named.values(), *(named["args"] if isinstance(named.get("args"), tuple) else ())]
+        raise _Stop(next((value for value in values if isinstance(value, argparse.Namespace)), None))
+
+    complaint = StringIO()
+    try:
+        with (
+            mock.patch.object(sys, "argv", [str(script), *flags]),
+            mock.patch.object(module, "run", stop),
+            mock.patch.object(torch.multiprocessing, "spawn", stop),
+            redirect_stderr(complaint),
+        ):
+            module.main()
+    except _Stop as stopped:
+        if stopped.value is not None:
+            return stopped.value
+    except SystemExit as exit_:
+        if not exit_.code:  # --help
+            raise
+        cause = complaint.getvalue().strip().rpartition("error: ")[2]
+        raise InputError(f"{script}: {cause}. See its flags with: preflight scan ... -- --help") from None
+    raise mismatch(str(script), "its main does not call run(rank, world_size, args)")
+
+
+def _locate_inputs(arguments: argparse.Namespace, script: Path, tokenizer: Any) -> None:
+    """A recipe's default paths start from the folder above it, wherever preflight was started."""
+    home = script.absolute().parent.parent
+    for name, value in vars(arguments).items():
+        is_path = isinstance(value, Path) or (isinstance(value, str) and "/" in value)
+        if is_path and not os.path.exists(value) and (home / value).exists():
+            setattr(arguments, name, type(value)(home / value))
+    if isinstance(tokenizer, str | Path) and hasattr(arguments, "bpe_model"):
+        arguments.bpe_model = str(tokenizer)
+    model = getattr(arguments, "bpe_model", None)
+    if model is not None and not os.path.exists(model) and not hasattr(arguments, "lang_dir"):
+        raise InputError(f"{model}: no such file. Give the recipe's SentencePiece model: -- --bpe-model FILE")
+
+
+def _build(module: ModuleType, script: Path, arguments: argparse.Namespace, device: torch.device) -> dict[str, Any]:
+    def variables_of_run() -> dict[str, Any]:
+        frame: Any = sys._getframe()
+        while frame is not None and frame.f_code is not module.run.__code__:
+            frame = frame.f_back
+        return dict(frame.f_locals) if frame is not None else {}
+
+    def stop(*given: Any, **named: Any) -> None:
+        raise _Stop(variables_of_run())
+
+    def data_module(*given: Any, **named: Any) -> Any:
+        if "optimizer" in variables_of_run():
+            stop()
+        return mock.MagicMock()  # this recipe turns to its data first
+
+    replaced: dict[str, Any] = {"train_one_epoch": stop, "scan_pessimistic_batches_for_oom": stop}
+    replaced |= dict.fromkeys(["setup_logger", "load_checkpoint_if_available"], lambda *given, **named: None)
+    replaced["get_env_info"] = dict  # for the log only; it runs git and looks up the host's address
+    replaced |= {name: data_module for name in vars(module) if name.lower().endswith("datamodule")}
+    root = logging.getLogger()
+    with ExitStack() as stack:
+        for name, replacement in replaced.items():
+            if callable(getattr(module, name, None)):
+                stack.enter_context(mock.patch.object(module, name, replacement))
+        if device.type == "cpu":
+            stack.enter_context(mock.patch.object(torch.cuda, "is_available", lambda: False))
+            stack.enter_context(mock.patch.object(torch.cuda, "is_bf16_supported", lambda *given: True))
+        if not root.handlers:  # or the recipe's first logging.info would set logging up for the whole process
+            stack.enter_context(mock.patch.object(root, "handlers", [logging.NullHandler()]))
+        if not callable(getattr(module, "train_one_epoch", None)):
+            raise mismatch(str(script), "it has no function train_one_epoch")
+        try:
+            module.run(device.index or 0, 1, arguments)
+        except _Stop as stopped:
+            if "params" in stopped.value:
+                return stopped.value
+    raise mismatch(str(script), "its run does not build params, model and optimizer before it trains")
+
+
+def _without_sampler_flags(flags: Sequence[str]) -> list[str]:
+    """The plan's values take their place."""
+    return [
+        flag
+        for before, flag in zip(["", *flags], flags)
+        if flag.partition("=")[0] not in SAMPLER_FLAGS and before not in SAMPLER_FLAGS
+    ]

@@ -1,0 +1,1 @@
+"""NeMo: a plan as the settings of its lhotse dataloader."""

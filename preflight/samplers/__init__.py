@@ -1,0 +1,1 @@
+"""Serving a plan: its lhotse sampler and its batch sampler."""
