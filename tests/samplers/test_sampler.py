@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lhotse import CutSet
 from lhotse.dataset import DynamicBucketingSampler, IterableDatasetWrapper
-from preflight.frameworks import sampler as sampler_module
 
 import preflight
+from preflight.samplers import cut_sampler as sampler_module
 
 COST = Cost()
 
