@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from preflight.errors import PreflightError as PreflightError
     from preflight.errors import ProfileMismatch as ProfileMismatch
     from preflight.errors import UnsafeSettings as UnsafeSettings
+    from preflight.fixing import fix as fix
     from preflight.memory.limits import FrameRule as FrameRule
     from preflight.memory.limits import Limits as Limits
     from preflight.memory.profile import Profile as Profile
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from preflight.probing.calibration import calibrate as calibrate
     from preflight.probing.confirmation import confirm as confirm
     from preflight.probing.workload import Workload as Workload
-    from preflight.repair.fixer import fix as fix
 
 __version__ = "0.1.0"
 
@@ -52,7 +52,7 @@ _HOMES = {
     "confirm": "probing.confirmation",
     "Workload": "probing.workload",
     "load_workload": "models",
-    "fix": "repair.fixer",
+    "fix": "fixing",
 }
 _MODULES = ("icefall", "hf", "plots")
 

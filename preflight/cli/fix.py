@@ -49,7 +49,7 @@ def command(
       preflight fix train.jsonl.gz -o fixed.jsonl.gz --max-cut-seconds 20 --align
     """
     from preflight.errors import InputError
-    from preflight.repair.fixer import fix
+    from preflight.fixing import fix
     from preflight.report.repair import fix_json, fix_text
 
     if gpu is not None and not align:

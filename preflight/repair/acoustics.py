@@ -1,16 +1,16 @@
 """A Hugging Face CTC model, run over audio of any length a window at a time."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from preflight.errors import InputError
 from preflight.progress import ProgressBar
 from preflight.repair.spelling import Speller
+
+Result = TypeVar("Result")
 
 WINDOW_SECONDS, CONTEXT_SECONDS = 20.0, 1.5
 FLOOR = -20.0  # no single frame rules a path out
@@ -80,7 +80,7 @@ class AcousticModel:
             chosen = torch.cat([logits[:, self._silent].max(dim=1, keepdim=True).values, logits[:, ids]], dim=1)
             return chosen.nan_to_num(FLOOR).clamp(min=FLOOR).half().cpu().numpy()
 
-    def _guarded(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _guarded(self, function: Callable[..., Result], *arguments: object) -> Result:
         import torch
 
         try:

@@ -1,7 +1,5 @@
 """Word times for a long cut that has none, by forced alignment, and whether they can be trusted."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,11 +8,10 @@ import numpy as np
 from preflight.errors import InputError
 from preflight.extras import import_extra
 from preflight.repair.acoustics import AcousticModel
-from preflight.repair.audio import CutAudio, Unreadable
+from preflight.repair.audio import CutAudio
 from preflight.repair.ctc import best_path
-from preflight.repair.entries import Entry, Segment
-from preflight.repair.rules import Fault
-from preflight.repair.timings import Evidence, Pause
+from preflight.repair.cuts import Fault, RawCut, Turn
+from preflight.repair.timings import Boundaries, Pause
 from preflight.repair.words import SENTENCE_END, Words
 
 DEFAULT_MODEL = "MahmoudAshraf/mms-300m-1130-forced-aligner"
@@ -62,28 +59,20 @@ class Aligner:
     def model(self) -> AcousticModel:
         return AcousticModel(self._name, self._device)
 
-    def __call__(self, entry: Entry, segment: Segment) -> Evidence | Fault:
-        start, end = max(segment.start, 0.0), min(segment.end, entry.seconds)
+    def __call__(self, cut: RawCut, turn: Turn) -> Boundaries:
+        start, end = max(turn.start, 0.0), min(turn.end, cut.seconds)
         if not MIN_SECONDS <= end - start <= MAX_SECONDS:
-            return Fault("no_evidence", f"alignment takes from {MIN_SECONDS} s to {MAX_SECONDS // 3600} h of audio")
-        words = Words(segment.text)
-        try:
-            audio = CutAudio(entry)
-            spellings = [self.model.speller.spell(word) for word in words.spellings()]
-            ids = sorted({number for spelling in spellings for number in spelling})
-            if 2 * sum(map(bool, spellings)) <= len(spellings):
-                return Fault("poor_alignment", "the model's letters cannot spell most of the words")
-            times, scores = self.model.scores(audio.read, start, end, ids, self._progress)
-        except Unreadable as cause:
-            return Fault("audio_unreadable", str(cause))
-        alignment = align_letters(spellings, ids, times, scores)
-        if alignment is None:
-            return Fault("poor_alignment", "the text cannot be followed to its end")
-        agreement = alignment.heard[alignment.spelled].mean()
-        if agreement < MIN_AGREEMENT:
-            return Fault("poor_alignment", f"the model heard {agreement:.0%} of the letters")
+            raise Fault("no_evidence", "unalignable_length", shortest=MIN_SECONDS, hours=MAX_SECONDS // 3600)
+        words, audio = Words(turn.text), CutAudio(cut)
+        spellings = [self.model.speller.spell(word) for word in words.spellings()]
+        ids = sorted({number for spelling in spellings for number in spelling})
+        if 2 * sum(map(bool, spellings)) <= len(spellings):
+            raise Fault("poor_alignment", "unspellable")
+        alignment = align_letters(spellings, ids, *self.model.scores(audio.read, start, end, ids, self._progress))
+        if (agreement := alignment.heard[alignment.spelled].mean()) < MIN_AGREEMENT:
+            raise Fault("poor_alignment", "agreement", share=float(agreement))
         doubtful = _doubtful_passages(alignment)
-        return Evidence("alignment", _pauses(alignment, words, segment, doubtful), doubtful)
+        return Boundaries("alignment", _pauses(alignment, words, turn, doubtful), doubtful)
 
 
 def _require_device(device: str) -> None:
@@ -101,12 +90,10 @@ def _require_device(device: str) -> None:
 
 def align_letters(
     spellings: list[tuple[int, ...]], ids: list[int], times: np.ndarray, scores: np.ndarray
-) -> _Alignment | None:
+) -> _Alignment:
     column_of = {number: column for column, number in enumerate(ids, 1)}
     letters = np.array([c for spelling in spellings for c in [column_of[n] for n in spelling] or [_WILDCARD]])
     firsts = np.cumsum([0, *[len(spelling) or 1 for spelling in spellings]])
-    if len(letters) > len(times):
-        return None
     silence = scores[:, _SILENCE]
     speech = silence < 0
     wildcard = np.where(speech, WILDCARD_SPEECH_SCORE, WILDCARD_SILENCE_SCORE).astype(scores.dtype)
@@ -115,9 +102,8 @@ def align_letters(
     columns[1::2], columns[2 * firsts] = letters, _BETWEEN_WORDS
     can_skip = np.zeros(len(columns), bool)
     can_skip[3::2] = letters[1:] != letters[:-1]
-    path = best_path(scores, columns, can_skip)
-    if path is None:
-        return None
+    if len(letters) > len(times) or (path := best_path(scores, columns, can_skip)) is None:
+        raise Fault("poor_alignment", "unfinished")
 
     states = np.arange(1, len(columns), 2)
     first_frames, last_frames = np.searchsorted(path, states), np.searchsorted(path, states, "right") - 1
@@ -151,7 +137,7 @@ def _doubtful_passages(alignment: _Alignment) -> list[tuple[float, float]]:
     return joined
 
 
-def _pauses(alignment: _Alignment, words: Words, segment: Segment, doubtful: list[tuple[float, float]]) -> list[Pause]:
+def _pauses(alignment: _Alignment, words: Words, turn: Turn, doubtful: list[tuple[float, float]]) -> list[Pause]:
     """The word boundaries at which the model heard both words, and nothing between them."""
     heard, starts, ends = alignment.heard, alignment.starts, alignment.ends
     firsts = alignment.firsts.tolist()
@@ -171,8 +157,8 @@ def _pauses(alignment: _Alignment, words: Words, segment: Segment, doubtful: lis
 
     solid = [is_solid(word) for word in range(len(words))]
     pauses = []
-    if solid[0] and agrees(0, EDGE_LETTERS) and is_quiet(segment.start, starts[0]):
-        pauses.append(Pause(segment.start, float(starts[0]), 0, SENTENCE_END))
+    if solid[0] and agrees(0, EDGE_LETTERS) and is_quiet(turn.start, starts[0]):
+        pauses.append(Pause(turn.start, float(starts[0]), 0, SENTENCE_END))
     for word, letter in enumerate(firsts[1:-1]):
         start, end = float(ends[letter - 1]), float(starts[letter])
         if not (solid[word] and solid[word + 1] and (division := words.division_after(word))):
@@ -181,6 +167,6 @@ def _pauses(alignment: _Alignment, words: Words, segment: Segment, doubtful: lis
             continue
         if agrees(letter - EDGE_LETTERS, letter) and agrees(letter, letter + EDGE_LETTERS) and is_quiet(start, end):
             pauses.append(Pause(start, end, *division))
-    if solid[-1] and agrees(len(heard) - EDGE_LETTERS, len(heard)) and is_quiet(ends[-1], segment.end):
-        pauses.append(Pause(float(ends[-1]), segment.end, len(segment.text), SENTENCE_END))
+    if solid[-1] and agrees(len(heard) - EDGE_LETTERS, len(heard)) and is_quiet(ends[-1], turn.end):
+        pauses.append(Pause(float(ends[-1]), turn.end, len(turn.text), SENTENCE_END))
     return pauses

@@ -1,39 +1,29 @@
 """Reading a cut's audio for alignment, from local files only."""
 
-from __future__ import annotations
-
 import copy
 import math
 import os
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from preflight.repair.entries import Entry, leaves
-
-
-class Unreadable(Exception):
-    """The audio of one cut cannot, or must not, be read."""
+from preflight.repair.cuts import Fault, RawCut, leaves
 
 
 class CutAudio:
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, cut: RawCut) -> None:
         from lhotse.cut.set import deserialize_cut
 
-        bare = copy.deepcopy(entry.item)
+        bare = copy.deepcopy(cut.item)
         for leaf, _ in leaves(bare):
             for key in ("supervisions", "features", "custom"):
                 leaf.pop(key, None)
-        for sources in _source_lists(bare):
-            for source in sources:
-                _require_local_file(source)
+        _require_local_files(bare)
         try:
             self._cut = deserialize_cut(bare)
         except Exception as error:  # lhotse asserts, and its transforms import what they need
-            raise Unreadable(_summary(error)) from None
+            raise _unreadable(error) from None
         if not self._cut.has_recording:
-            raise Unreadable("the cut has features but no recording")
+            raise Fault("audio_unreadable", "no_recording")
 
     def read(self, start: float, end: float, sampling_rate: int) -> np.ndarray:
         """One channel: the mean of the cut's."""
@@ -45,30 +35,26 @@ class CutAudio:
         try:
             samples = self._cut.truncate(offset=start, duration=end - start, preserve_id=True).load_audio().mean(axis=0)
         except Exception as error:
-            raise Unreadable(_summary(error)) from None
+            raise _unreadable(error) from None
         finally:
             set_current_audio_backend(previous)
         common = math.gcd(sampling_rate, self._cut.sampling_rate)
         return resample_poly(samples, sampling_rate // common, self._cut.sampling_rate // common).astype(np.float32)
 
 
-def _source_lists(value: Any) -> Iterator[Any]:
+def _require_local_files(value: object) -> None:
     """Wherever they are: a transform can hold a recording too, such as a room's impulse response."""
-    if isinstance(value, dict) and "sources" in value:
-        yield value["sources"] if isinstance(value["sources"], list) else [None]
+    sources = value.get("sources", []) if isinstance(value, dict) else []
+    for source in sources if isinstance(sources, list) else [None]:
+        kind, path = (source.get("type"), source.get("source")) if isinstance(source, dict) else (None, None)
+        if kind != "file" or not isinstance(path, str):
+            raise Fault("audio_unreadable", "not_a_file", source_type=repr(kind))
+        # lhotse would hand an archive's name to a reader that takes pipes and URLs.
+        if ".tar/" in path or not os.path.isfile(path):
+            raise Fault("audio_unreadable", "in_archive" if ".tar/" in path else "missing_file", path=path)
     for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _source_lists(inner)
+        _require_local_files(inner)
 
 
-def _require_local_file(source: Any) -> None:
-    kind, path = (source.get("type"), source.get("source")) if isinstance(source, dict) else (None, None)
-    if kind != "file" or not isinstance(path, str):
-        raise Unreadable(f"its source is of type {kind!r}, and preflight runs no command and opens no URL")
-    if ".tar/" in path:  # lhotse would hand the archive's name to a reader that takes pipes and URLs
-        raise Unreadable(f"{path}: preflight reads no audio from inside archives")
-    if not os.path.isfile(path):
-        raise Unreadable(f"{path}: no such file")
-
-
-def _summary(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+def _unreadable(error: Exception) -> Fault:
+    return Fault("audio_unreadable", "error", error=str(error).strip().partition("\n")[0][:200] or type(error).__name__)

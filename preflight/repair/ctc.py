@@ -1,7 +1,5 @@
 """The best CTC path for a known text, in time and memory that grow only with the length of the audio."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from preflight.units import MiB

@@ -1,21 +1,18 @@
 """The account of a repair: cuts, seconds and words in, out and set aside."""
 
-from __future__ import annotations
-
 from collections import Counter
-from dataclasses import InitVar, dataclass, field
-from typing import Any
+from collections.abc import Callable
 
 from msgspec import Struct
 
 from preflight.corpus.findings import EXAMPLES
 from preflight.errors import PreflightError
 from preflight.planning.keep import KeepRule
-from preflight.repair.entries import NOTE_KEY, Entry, Item, leaves, to_line, with_note
-from preflight.repair.rules import REASONS, Fault
+from preflight.repair.cuts import Fault, Item, RawCut, custom_fields, leaves, to_line, with_note
 
 SECONDS_TOLERANCE = 1e-3  # for each cut made; lhotse rounds the tracks of a mix to samples
 MAX_FIELD_NAMES = 20
+SPLIT_SOURCES = ("alignment", "word_times", "supervisions", "windows")  # a cut counts under the first that it needed
 
 
 class Unbalanced(PreflightError):
@@ -32,79 +29,55 @@ class Tally(Struct, frozen=True):
     seconds: float = 0.0
     words: int = 0
 
-    def __add__(self, other: Tally) -> Tally:
+    def __add__(self, other: "Tally") -> "Tally":
         return Tally(self.cuts + other.cuts, self.seconds + other.seconds, self.words + other.words)
 
-    def __sub__(self, other: Tally) -> Tally:
+    def __sub__(self, other: "Tally") -> "Tally":
         return Tally(self.cuts - other.cuts, self.seconds - other.seconds, self.words - other.words)
 
 
-def tally(entry: Entry) -> Tally:
-    return Tally(1, entry.seconds if entry.has_duration else 0.0, entry.words)
+def tally(*cuts: RawCut) -> Tally:
+    return Tally(len(cuts), sum([c.seconds for c in cuts if c.has_duration], 0.0), sum([c.words for c in cuts]))
 
 
-@dataclass
-class Outcome:
-    """What takes the place of one cut, or of several that were merged."""
+class Replacement:
+    """What takes the place of one cut, or of several that were merged. ``action`` is a key of the ledger's changes.
 
-    action: str  # split, merged, trimmed or set_aside
-    parents: InitVar[list[Entry]]
-    gap_seconds: float = 0.0  # between merged cuts
-    copied_fields: set[str] = field(default_factory=set)
-    sources: set[str] = field(default_factory=set)
-    kept_lines: list[bytes] = field(default_factory=list)
-    aside_lines: list[bytes] = field(default_factory=list)
-    kept: Tally = Tally()
-    aside: list[tuple[str, Fault, Tally]] = field(default_factory=list)
+    Each cut that is made comes with its note, which holds a ``fault`` if the cut is set aside.
+    """
 
-    def __post_init__(self, parents: list[Entry]) -> None:
-        self.id = parents[0].id
-        self.taken = sum(map(tally, parents), Tally())
-        self._text_in = "".join(map(_characters, parents))
-        self._text_out: list[str] = []
-        self._has_order = all(a.end <= b.start for entry in parents for a, b in zip(entry.spoken, entry.spoken[1:]))
-
-    def add_kept(self, entry: Entry, item: Item) -> None:
-        self.kept_lines.append(to_line(item))
-        self.kept += tally(entry)
-        self._text_out.append(_characters(entry))
-
-    def add_aside(self, entry: Entry, fault: Fault, **note: Any) -> None:
-        self.aside_lines.append(to_line(with_note(entry.item, **note, reason=fault.reason, detail=fault.detail)))
-        self.aside.append((entry.id, fault, tally(entry)))
-        self._text_out.append(_characters(entry))
-
-    def checked(self) -> Outcome:
-        """Every character of the text is still there, once and in order, and so is every second."""
-        made = sum([size for _, _, size in self.aside], self.kept)
-        arrange: Any = str if self._has_order else sorted  # neither of two overlapping speakers comes first
-        if arrange("".join(self._text_out)) != arrange(self._text_in) or made.words != self.taken.words:
-            raise Unbalanced(f'the text of cut "{self.id}" would change')
-        if abs(made.seconds - self.gap_seconds - self.taken.seconds) > SECONDS_TOLERANCE * made.cuts:
-            raise Unbalanced(f'{self.taken.seconds} s of cut "{self.id}" would become {made.seconds} s')
-        self._text_in, self._text_out = "", []
-        return self
+    def __init__(self, action: str, parents: list[RawCut], made: list[tuple[RawCut, Item]], gap: float = 0.0) -> None:
+        _require_balance(parents, [cut for cut, _ in made], gap)
+        kept = [(cut, note) for cut, note in made if "fault" not in note]
+        self.action, self.gap_seconds = action, gap
+        self.taken, self.kept = tally(*parents), tally(*[cut for cut, _ in kept])
+        self.kept_lines = [to_line(with_note(cut.item, **note)) for cut, note in kept]
+        self.aside = [(cut, note) for cut, note in made if "fault" in note]
+        self.sources = {note["split_by"] for _, note in kept if "split_by" in note}
+        self.copied_fields = _custom_names(parents[0]) if action == "split" else set()
 
 
-def _characters(entry: Entry) -> str:
-    return "".join([word for segment in entry.spoken for word in segment.text.split()])
+def _require_balance(parents: list[RawCut], made: list[RawCut], gap_seconds: float) -> None:
+    """Every character of the text is still there, once and in order, and so is every second."""
+    before, after = tally(*parents), tally(*made)
+    texts = ["".join("".join([turn.text for cut in cuts for turn in cut.spoken]).split()) for cuts in (parents, made)]
+    has_order = all(a.end <= b.start for cut in parents for a, b in zip(cut.spoken, cut.spoken[1:]))
+    # Neither of two overlapping speakers comes first.
+    if before.words != after.words or (texts[0] != texts[1] if has_order else Counter(texts[0]) != Counter(texts[1])):
+        raise Unbalanced(f'the text of cut "{parents[0].id}" would change')
+    if abs(after.seconds - gap_seconds - before.seconds) > SECONDS_TOLERANCE * after.cuts:
+        raise Unbalanced(f'{before.seconds} s of cut "{parents[0].id}" would become {after.seconds} s')
 
 
-def set_aside(entry: Entry, fault: Fault) -> Outcome:
-    outcome = Outcome("set_aside", [entry])
-    outcome.add_aside(entry, fault)
-    return outcome.checked()
+def set_aside(cut: RawCut, fault: Fault) -> Replacement:
+    return Replacement("set_aside", [cut], [(cut, {"fault": fault})])
 
 
-def custom_names(entry: Entry) -> set[str]:
+def _custom_names(cut: RawCut) -> set[str]:
     """The custom fields that hold text or lists, which may describe the whole cut and no piece of it."""
-    owners = [*[leaf for leaf, _ in leaves(entry.item)], *[segment.item for segment in entry.segments]]
-    return {
-        name
-        for owner in owners
-        for name, value in (owner.get("custom") or {}).items()
-        if name != NOTE_KEY and (isinstance(value, list) or (isinstance(value, str) and len(value) > 30))
-    }
+    owners = [*[leaf for leaf, _ in leaves(cut.item)], *[turn.item for turn in cut.turns]]
+    fields = [field for owner in owners for field in custom_fields(owner).items()]
+    return {name for name, value in fields if isinstance(value, list) or (isinstance(value, str) and len(value) > 30)}
 
 
 class Change(Struct, frozen=True):
@@ -114,7 +87,6 @@ class Change(Struct, frozen=True):
 
 class Reason(Struct, frozen=True):
     reason: str
-    summary: str
     size: Tally
     examples: tuple[tuple[str, str], ...]  # the first few ids, each with its detail
 
@@ -139,33 +111,36 @@ class FixResult(Struct, frozen=True, kw_only=True):
 
 
 class Ledger:
-    def __init__(self, read: Tally) -> None:
-        self._read = read
+    def __init__(self, read: Tally, describe: Callable[[Fault], str]) -> None:
+        self._read, self._describe = read, describe
         self._changes = {action: Change() for action in ("split", "merged", "trimmed", "set_aside")}
         self._reasons: dict[str, Reason] = {}
         self._sources: Counter[str] = Counter()
         self._copied: set[str] = set()
         self._gap_seconds = 0.0
 
-    def record(self, outcome: Outcome) -> None:
-        change = self._changes[outcome.action]
-        self._changes[outcome.action] = Change(change.before + outcome.taken, change.after + outcome.kept)
-        self._gap_seconds += outcome.gap_seconds
-        if outcome.sources:  # a cut counts once, under the finest evidence that it needed
-            self._sources[min(outcome.sources, key=["alignment", "word_times", "supervisions", "windows"].index)] += 1
+    def record(self, replacement: Replacement) -> list[bytes]:
+        """Enter a replacement, and return the lines that it sets aside."""
+        change = self._changes[replacement.action]
+        self._changes[replacement.action] = Change(change.before + replacement.taken, change.after + replacement.kept)
+        self._gap_seconds += replacement.gap_seconds
+        if source := next((name for name in SPLIT_SOURCES if name in replacement.sources), None):
+            self._sources[source] += 1
         if len(self._copied) < MAX_FIELD_NAMES:
-            self._copied |= outcome.copied_fields
-        for cut_id, (name, detail), size in outcome.aside:
-            known = self._reasons.get(name) or Reason(name, REASONS[name], Tally(), ())
-            examples = (*known.examples, (cut_id, detail))[:EXAMPLES]
-            self._reasons[name] = Reason(name, known.summary, known.size + size, examples)
+            self._copied |= replacement.copied_fields
+        lines = []
+        for cut, note in replacement.aside:
+            name, detail = note["fault"].reason, self._describe(note.pop("fault"))
+            known = self._reasons.get(name) or Reason(name, Tally(), ())
+            self._reasons[name] = Reason(name, known.size + tally(cut), (*known.examples, (cut.id, detail))[:EXAMPLES])
+            lines.append(to_line(with_note(cut.item, **note, reason=name, detail=detail)))
+        return lines
 
     def close(self, keep: KeepRule, paths: tuple[str, str], lines: tuple[int, int]) -> FixResult:
         """The result, if the account agrees with itself and with the number of lines in each file."""
         changes = self._changes
         unchanged = self._read - sum([change.before for change in changes.values()], Tally())
-        rounding = unchanged.seconds if not unchanged.cuts else 0.0
-        unchanged -= Tally(0, rounding, 0)
+        unchanged = unchanged if unchanged.cuts else Tally(words=unchanged.words)  # no seconds left over from rounding
         written = sum([change.after for change in changes.values()], unchanged)
         aside = sum([reason.size for reason in self._reasons.values()], Tally())
         lost = self._read - written - aside

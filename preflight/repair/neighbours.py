@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import msgspec
 import numpy as np
 
 from preflight.corpus.decoding import parse_line
-from preflight.corpus.lines import BadLine
+from preflight.repair.cuts import convert
 
+OVERLAP_SECONDS = 0.002  # through rounding; cuts that share more audio than this may share a word
 PLACE = np.dtype([("line", np.int64), ("track", np.float64), ("start", np.float64), ("end", np.float64)])
 
 
@@ -35,34 +35,25 @@ class _Cut(msgspec.Struct, gc=False):
 _DECODER = msgspec.json.Decoder(_Cut)
 
 
-def locate(lines: Sequence[bytes], numbers: Sequence[int]) -> np.ndarray:
+def locate(lines: Iterable[tuple[int, bytes]]) -> np.ndarray:
     """Where the cuts are: a row for each channel of each recording that they use.
 
     ``track`` is a hash, equal in this process and its forks. A collision could only prevent a merge.
     """
     rows: list[tuple[int, int, float, float]] = []
-    for number, line in zip(numbers, lines):
+    for number, line in lines:
         try:
             cut = _DECODER.decode(line)
         except (msgspec.MsgspecError, ValueError):
             if not line.strip():
                 continue
-            cut = _decode_slowly(line, number + 1)
+            cut = convert(item := parse_line(line, number + 1), _Cut, number + 1, item)
         if cut.recording and type(cut.channel) is int:
             rows.append((number, hash((cut.recording.id, cut.channel)) >> 11, cut.start, cut.start + cut.duration))
         else:
             rows += _places(cut, number)
     places = np.array(rows, PLACE)
     return places[np.isfinite(places["end"]) & (places["end"] > places["start"])]
-
-
-def _decode_slowly(line: bytes, number: int) -> _Cut:
-    item = parse_line(line, number)
-    try:
-        return msgspec.convert(item, _Cut)
-    except msgspec.ValidationError as error:
-        cause = str(error).replace("`", "").replace("$.", "")
-        raise BadLine(number, f"{cause}. Repair or remove the line.", str(item.get("id"))) from None
 
 
 def _places(cut: _Cut, number: int) -> Iterator[tuple[int, int, float, float]]:
@@ -83,13 +74,13 @@ class ShortCuts:
         self._starts = np.sort(places["track"] + 1j * places["start"])
         self._ends = np.sort(places["track"] + 1j * places["end"])
 
-    def near(self, places: np.ndarray) -> Any:
+    def near(self, places: np.ndarray) -> np.ndarray:
         started = np.searchsorted(self._starts, places["track"] + 1j * (places["end"] + self._reach), "right")
         ended = np.searchsorted(self._ends, places["track"] + 1j * (places["start"] - self._reach))
         return started > ended
 
 
-def links(places: np.ndarray, max_gap_seconds: float, overlap_seconds: float) -> dict[int, int]:
+def links(places: np.ndarray, max_gap_seconds: float) -> dict[int, int]:
     """For each line, the line that follows it closely on all its channels, with no other cut in or between them."""
     places = places[np.lexsort((places["line"], places["start"], places["track"]))]
     following: dict[int, int | None] = {}
@@ -99,9 +90,9 @@ def links(places: np.ndarray, max_gap_seconds: float, overlap_seconds: float) ->
         rows, [*rows[1:], (-1, None, 0.0, 0.0)], [*rows[2:], None, None]
     ):
         before_end, latest_end = latest_end, max(latest_end, end)
-        adjacent = track == next_track and -overlap_seconds <= next_start - end <= max_gap_seconds + 1e-6
-        clear = before_end <= start + overlap_seconds
-        clear = clear and not (after and after[1] == track and after[2] < next_end - overlap_seconds)
+        adjacent = track == next_track and -OVERLAP_SECONDS <= next_start - end <= max_gap_seconds + 1e-6
+        clear = before_end <= start + OVERLAP_SECONDS
+        clear = clear and not (after and after[1] == track and after[2] < next_end - OVERLAP_SECONDS)
         follower = next_line if adjacent and clear and next_line != line else None
         following[line] = follower if following.get(line, follower) == follower else None
         if track != next_track:

@@ -1,13 +1,11 @@
 """Choosing among the points at which a cut can be split: a shortest path, with a piece for each step."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from preflight.repair.entries import DIGITS
+from preflight.repair.cuts import DIGITS
 from preflight.repair.rules import NO_TOKEN_LIMIT, Rules
 
 # In units of one more piece.
@@ -110,9 +108,8 @@ def _measure(points: list[Point], text: str, doubtful: list[tuple[float, float]]
         tokens, repeats, extra = np.maximum(counts[:-1] + joint, 0) * has_text, repeated[:-1], -float(joint)
     totals = np.zeros((4, len(points)))
     np.cumsum([has_text, doubts, tokens, repeats], axis=1, out=totals[:, 1:])
-    return _Steps(
-        times, np.array([point.inside for point in points]), totals[0], totals[1], totals[2], totals[3], extra
-    )
+    texts, doubts, tokens, repeats = totals
+    return _Steps(times, np.array([point.inside for point in points]), texts, doubts, tokens, repeats, extra)
 
 
 def _piece_costs(steps: _Steps, rows: slice, columns: slice, rules: Rules) -> np.ndarray:

@@ -3,102 +3,126 @@
 from __future__ import annotations
 
 import codecs
-import json
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from preflight.corpus import cutsets, decoding
 from preflight.corpus.lines import STDIN, BadLine, LineFile, whole_lines
 from preflight.corpus.manifests import read_whole
+from preflight.corpus.scanner import PARALLEL_BYTES
 from preflight.corpus.sources import is_other_format, manifest_paths
+from preflight.corpus.tokenizers import Tokenizer
+from preflight.corpus.workers import Task, run_in_order
 from preflight.errors import InputError
+from preflight.files import PathLike
+from preflight.progress import ProgressBar
+from preflight.repair.cuts import Item, to_line
+
+if TYPE_CHECKING:
+    from lhotse.cut import Cut
 
 SHAR_REFUSAL = (
     "this is Shar data, whose cuts are paired with their audio and features by position, so splitting or removing "
     "cuts would break it. Fix the manifest that it was exported from, and export again."
 )
-_MAKE_CUTS = "Make cuts first, for example with CutSet.from_manifests."
+_NOT_CUTS = "not a manifest of lhotse cuts, which is all that fix repairs. Make cuts with CutSet.from_manifests."
 
 
-@dataclass(frozen=True)
+@dataclass
 class Block:
     """About a megabyte of lines. Every pass over a manifest meets the same blocks."""
 
     name: str
-    starts_file: bool
     data: bytes
+    first_line: int  # in its file, from 0
+    first_row: int  # in the whole input
     stored_bytes: int
+
+    @cached_property
+    def lines(self) -> list[bytes]:
+        return split_lines(self.data)
+
+    @cached_property
+    def line_count(self) -> int:
+        is_plain = self.data.endswith(b"\n") and b"\r" not in self.data
+        return int(np.count_nonzero(np.frombuffer(self.data, np.uint8) == 10)) if is_plain else len(self.lines)
 
 
 class Manifest:
     """Files of JSON lines are read in place. Anything else is first copied to a temporary file as such."""
 
-    def __init__(self, source: Any, stack: ExitStack) -> None:
-        self._stack = stack
+    def __init__(self, source: PathLike | Iterable[Cut], stack: ExitStack, tokenizer: Tokenizer, progress: bool):
+        self._stack, self._tokenizer, self._progress = stack, tokenizer, progress
         if isinstance(source, str | os.PathLike):
             self.name = "stdin" if source == STDIN else os.fspath(source)
             if source != STDIN and is_other_format(self.name):
-                raise InputError(
-                    f"{self.name}: not a manifest of lhotse cuts, which is all that fix repairs. {_MAKE_CUTS}"
-                )
-            self.paths = manifest_paths(os.fspath(source))
+                raise InputError(f"{self.name}: {_NOT_CUTS}")
+            self._paths = manifest_paths(os.fspath(source))
         elif isinstance(source, Iterable):
-            self.name = "CutSet"
-            self.paths = cutsets.backing_files(source) or []
+            self.name, self._cuts, self._paths = "CutSet", source, cutsets.backing_files(source) or []
         else:
             raise InputError(f"Cannot fix a {type(source).__name__}. Pass a manifest's path or a CutSet.")
-        self.origins = self.paths or list(_files_under(source))  # never to be overwritten
-        self._source = source
-        self._files: list[tuple[str, str]] = []  # a name for messages, and a path
-        for path in self.paths:
-            _refuse_shar(path)
+        self.origins = self._paths or list(_files_under(source))  # never to be overwritten
+        for path in self._paths:
+            _refuse_shar(Path(path))
 
     def open(self) -> None:
-        self._files = [self._as_lines(path) for path in self.paths] or [self._copy("CutSet", _cut_lines(self._source))]
+        self._files = [self._as_lines(path) for path in self._paths] or [self._copy("CutSet", _cut_lines(self._cuts))]
         self._stamps = self._stamp()
-        self.stored_bytes = sum([size for size, _ in self._stamps])
 
-    def blocks(self) -> Iterator[Block]:
+    def map(self, title: str, task_for: Callable[[Block], Task], parallel: bool = True) -> Iterator[tuple[Block, Any]]:
+        """Run a task for each block, on several cores, and yield the results in order."""
+        tasks = (replace(task_for(block), tag=block) for block in self._blocks())
+        total = sum([size for size, _ in self._stamps])
+        results: Any = run_in_order(tasks, self._tokenizer, None, parallel and total > PARALLEL_BYTES)
+        with closing(results), ProgressBar(title, total=total, unit="B", show=self._progress) as bar:
+            for block, future in results:
+                if isinstance(fault := future.exception(), BadLine):
+                    raise fault.located(block.name, block.first_line) from None
+                yield block, future.result()
+                bar.update(block.stored_bytes)
+
+    def _blocks(self) -> Iterator[Block]:
+        row = 0
         for name, path in self._files:
             with LineFile(path) as file:
-                position = 0
+                position = line = 0
                 try:
-                    for number, data in enumerate(file):
-                        yield Block(name, number == 0, data, file.position - position)
-                        position = file.position
+                    for data in file:
+                        if self._stamp() != self._stamps:
+                            raise InputError(f"{name}: it changed while being read. Run again once it is complete.")
+                        yield (block := Block(name, data, line, row, file.position - position))
+                        position, line, row = file.position, line + block.line_count, row + block.line_count
                 except BadLine as fault:
-                    raise fault.located(name, _lines_before_damage(path)) from None
-        self.require_unchanged()
-
-    def require_unchanged(self) -> None:
-        if self._stamp() != self._stamps:
-            raise InputError(f"{self.name}: it changed while it was being read. Run again once it is complete.")
+                    raise fault.located(name, line) from None
 
     def _stamp(self) -> list[tuple[int, int]]:
         return [(status.st_size, status.st_mtime_ns) for status in (os.stat(path) for _, path in self._files)]
 
     def _as_lines(self, path: str) -> tuple[str, str]:
+        """A name for messages, and a path."""
         with LineFile(path) as file:
             try:
                 pieces = file.pieces()
-                first = next(pieces)
-                pieces = chain([first], pieces)
-                if first.lstrip().startswith(b"["):
-                    return self._copy(file.name, _item_lines(decoding.json_array_items(_whole(pieces))))
-                if {".yaml", ".yml"} & {suffix.lower() for suffix in Path(path).suffixes[-2:]}:
-                    return self._copy(file.name, _item_lines(decoding.yaml_items(_whole(pieces))))
-                if path == STDIN or not os.path.isfile(path):
-                    return self._copy(file.name, whole_lines(pieces))
+                pieces = chain([first := next(pieces)], pieces)
+                is_array = first.lstrip().startswith(b"[")
+                if is_array or {".yaml", ".yml"} & {suffix.lower() for suffix in Path(path).suffixes[-2:]}:
+                    items = decoding.json_array_items if is_array else decoding.yaml_items
+                    return self._copy(file.name, _item_lines(items(decoding.decode_text(read_whole(pieces)))))
+                is_file = path != STDIN and os.path.isfile(path)
+                return (path, path) if is_file else self._copy(file.name, whole_lines(pieces))
             except BadLine as fault:
                 raise fault.located(file.name) from None
-        return path, path
 
     def _copy(self, name: str, lines: Iterable[bytes]) -> tuple[str, str]:
         path = os.path.join(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="preflight-")), "cuts.jsonl")
@@ -119,7 +143,7 @@ def split_lines(data: bytes | memoryview) -> list[bytes]:
     return [line.removeprefix(codecs.BOM_UTF8) for line in lines] if codecs.BOM_UTF8[:1] in data else lines
 
 
-def _files_under(cuts: Any) -> Iterator[str]:
+def _files_under(cuts: object) -> Iterator[str]:
     """The manifests that a lazy CutSet filters, maps or mixes."""
     if type(cuts).__name__ == "CutSet" or type(cuts).__name__.startswith("Lazy"):
         yield from cutsets.backing_files(cuts) or ()
@@ -128,26 +152,16 @@ def _files_under(cuts: Any) -> Iterator[str]:
             yield from _files_under(part)
 
 
-def _refuse_shar(path: str) -> None:
-    shard = re.fullmatch(r"cuts\.(\d+)\.jsonl(\.gz)?", Path(path).name)
-    if shard and len(shard[1]) == 6 and any(Path(path).parent.glob(f"*.{shard[1]}.tar")):
-        raise InputError(f"{path}: {SHAR_REFUSAL}")
-    fields = Path(path).parent.glob(f"*.{shard[1]}.jsonl*") if shard else ()
-    for other in fields:
-        if not other.name.startswith("cuts.") and other.is_file():
-            with LineFile(str(other)) as file:
-                try:
-                    if next(file.pieces()).startswith(b'{"cut_id"'):
-                        raise InputError(f"{path}: {SHAR_REFUSAL}")
-                except BadLine as fault:
-                    raise fault.located(str(other)) from None
+def _refuse_shar(path: Path) -> None:
+    """A shard of cuts has a shard of another field beside it: a tar file, or lines that name their cuts."""
+    shard = re.fullmatch(r"cuts\.(\d{6,})\.jsonl(\.gz)?", path.name)
+    for other in filter(Path.is_file, path.parent.glob(f"*.{shard[1]}.*")) if shard else ():
+        with LineFile(str(other)) as file, suppress(BadLine):
+            if other.suffix == ".tar" or next(file.pieces()).startswith(b'{"cut_id"'):
+                raise InputError(f"{path}: {SHAR_REFUSAL}")
 
 
-def _whole(pieces: Iterable[bytes]) -> str:
-    return decoding.decode_text(read_whole(pieces))
-
-
-def _item_lines(items: Iterable[tuple[int, Any]]) -> Iterator[bytes]:
+def _item_lines(items: Iterable[tuple[int, Item]]) -> Iterator[bytes]:
     """Blank lines keep each cut at the line number that it had, for messages."""
     written = 0
     for line, item in items:
@@ -155,35 +169,20 @@ def _item_lines(items: Iterable[tuple[int, Any]]) -> Iterator[bytes]:
         padding = max(line - 1 - written, 0)
         written += padding + 1
         try:
-            yield b"\n" * padding + _json(item)
+            yield b"\n" * padding + to_line(item) + b"\n"
         except TypeError as error:
             raise BadLine(line, f"{error}. Quote the value.", str(item["id"])) from None
 
 
-def _cut_lines(cuts: Iterable[Any]) -> Iterator[bytes]:
+def _cut_lines(cuts: Iterable[Cut]) -> Iterator[bytes]:
     cutsets.require_finite(cuts)
     for cut in cuts:
         if not cutsets.is_cut(cut):
             raise InputError(f"Expected cuts, found a {type(cut).__name__}. Pass one manifest's path or a CutSet.")
         try:
-            yield _json(cut.to_dict())
+            yield to_line(cut.to_dict()) + b"\n"
         except TypeError:
             raise InputError(
                 f'CutSet (cut "{cut.id}"): it holds data in memory, as Shar cuts do, which a manifest cannot. '
                 "Fix the manifest that it came from."
             ) from None
-
-
-def _json(item: Any) -> bytes:
-    return json.dumps(item, ensure_ascii=False).encode("utf-8", "backslashreplace") + b"\n"
-
-
-def _lines_before_damage(path: str) -> int:
-    lines = 0
-    with LineFile(path) as file:
-        try:
-            for data in file:
-                lines += data.count(b"\n")
-        except BadLine:
-            pass
-    return lines

@@ -1,11 +1,9 @@
 """A transcript's words in the letters of an acoustic model."""
 
-from __future__ import annotations
-
 import string
 import unicodedata
+from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Any
 
 from preflight.extras import import_extra
 
@@ -28,7 +26,7 @@ class Speller:
         if any(map(str.isdigit, word)):
             return ()
         if self._is_latin and not word.isascii() and any(self._id(char) is None for char in word):
-            word = _romanizer().romanize_string(word)
+            word = _romanizer()(word)
             if any(map(str.isdigit, word)):  # the romanizer writes 三 as 3
                 return ()
         ids = [number for number in map(self._id, word) if number is not None]
@@ -39,5 +37,5 @@ class Speller:
 
 
 @cache
-def _romanizer() -> Any:
-    return import_extra("uroman", "align", "Aligning text in letters that the model lacks").Uroman()
+def _romanizer() -> Callable[[str], str]:
+    return import_extra("uroman", "align", "Aligning text in letters that the model lacks").Uroman().romanize_string

@@ -1,22 +1,20 @@
 """Splitting one long cut by the best evidence that it has."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 
 from preflight.errors import InputError
-from preflight.repair.entries import DIGITS, Entry, Segment, with_note
-from preflight.repair.ledger import Outcome, custom_names, set_aside
+from preflight.repair.cuts import DIGITS, ROUNDING_SECONDS, Fault, Item, RawCut, Turn
+from preflight.repair.ledger import Replacement, set_aside
 from preflight.repair.partition import Point, Span, partition
-from preflight.repair.pieces import Unsplittable, build_pieces, text_starts
-from preflight.repair.rules import Fault, Rules
-from preflight.repair.timings import OVERLAP_SECONDS, Evidence, from_timings
+from preflight.repair.pieces import build_pieces
+from preflight.repair.rules import Rules
+from preflight.repair.timings import Boundaries, from_timings
 from preflight.units import format_seconds
 
-Align = Callable[[Entry, Segment], Evidence | Fault]
+Align = Callable[[RawCut, Turn], Boundaries]  # or it raises a Fault
 
 MARGIN_SECONDS = 0.25  # of a long pause stay with the speech beside it
 PAUSE_SECONDS = 0.15  # a pause this long halves the cost of splitting
@@ -28,77 +26,75 @@ MAX_WINDOWS = 1_000_000
 SALVAGE_MIN_PIECES, SALVAGE_MAX_LOSS = 4, 0.25
 
 
-def split(entry: Entry, rules: Rules, align: Align | None) -> Outcome:
+def split(cut: RawCut, rules: Rules, align: Align | None) -> Replacement:
     try:
-        if not entry.spoken:
-            remainder = Fault("cannot_split", "what is left after the last window is too short")
-            return _outcome(entry, _windows(entry, rules), rules, lambda _: "windows", lambda _: remainder)
-        return _Splitter(entry, rules).run(align)
-    except Unsplittable as cause:
-        return set_aside(entry, Fault("cannot_split", str(cause)))
+        return _Splitter(cut, rules).run(align)
+    except Fault as fault:
+        return set_aside(cut, fault)
 
 
 class _Splitter:
-    def __init__(self, entry: Entry, rules: Rules) -> None:
-        self.entry, self.rules = entry, rules
-        self.text = " ".join([segment.text for segment in entry.spoken])
-        self.starts = text_starts(entry)
-        self.evidence: dict[int, Evidence] = {}
+    def __init__(self, cut: RawCut, rules: Rules) -> None:
+        self.cut, self.rules, self.starts = cut, rules, cut.text_starts
+        self.text = " ".join([turn.text for turn in cut.spoken])
+        self.boundaries: dict[int, Boundaries] = {}
         self.faults: dict[int, Fault] = {}
-        tokens, _ = rules.count([segment.text for segment in entry.spoken])
-        self.long = {
-            number for number, s in enumerate(entry.spoken) if rules.is_long(s.end - s.start, int(tokens[number]))
-        }
+        self.long = {n for n, turn in enumerate(cut.spoken) if rules.is_long(turn.seconds, rules.size(turn.text)[0])}
 
-    def run(self, align: Align | None) -> Outcome:
-        spoken = self.entry.spoken
+    def run(self, align: Align | None) -> Replacement:
+        spans = self._spans(align) if self.cut.spoken else _windows(self.cut, self.rules)
+        if not any(span.kept for span in spans):
+            raise self._fault(spans[0], self.cut)
+        made = []
+        for span, piece in zip(spans, map(RawCut, build_pieces(self.cut, spans))):
+            fault = self.rules.fault(piece) if span.kept else self._fault(span, piece)
+            note: Item = {"fault": fault} if fault else {"split_by": self._source(span)}
+            made.append((piece, {"parents": [self.cut.id], **note}))
+        return Replacement("split", [self.cut], made)
+
+    def _spans(self, align: Align | None) -> list[Span]:
         for number in self.long:
-            segment = spoken[number]
-            if mismatch := self.rules.mismatch(segment.end - segment.start, segment.text):
+            turn = self.cut.spoken[number]
+            if mismatch := self.rules.mismatch(turn.seconds, turn.text):
                 self.faults[number] = mismatch
             if not mismatch or mismatch.reason == "text_too_long":  # word times prove that fast speech is real
-                self.evidence[number] = from_timings(segment)
+                self.boundaries[number] = from_timings(turn)
         spans = self._choose()
         if align and (troubled := sorted(self.long & self._lost_seconds(spans).keys())):
             for number in troubled:
-                found = align(self.entry, spoken[number])
-                if isinstance(found, Fault):
-                    self.faults[number] = found
-                else:
-                    self.evidence[number] = found
-                    self.faults[number] = Fault("poor_alignment", "no reliable word boundary in a passage")
+                try:
+                    self.boundaries[number] = align(self.cut, self.cut.spoken[number])
+                    self.faults[number] = Fault("poor_alignment", "unreliable_passage")
+                except Fault as fault:
+                    self.faults[number] = fault
             spans = self._choose()
-        while hopeless := [
-            number for number, lost in self._lost_seconds(spans).items() if self._gives_up(number, lost)
-        ]:
-            for number in hopeless:
-                self.evidence[number] = Evidence("")
+        while hopeless := [n for n, lost in self._lost_seconds(spans).items() if self._gives_up(n, lost)]:
+            self.boundaries |= dict.fromkeys(hopeless, Boundaries())
             spans = self._choose()
-        return _outcome(self.entry, spans, self.rules, self._source, self._fault)
+        return spans
 
     def _gives_up(self, number: int, lost_seconds: float) -> bool:
-        segment = self.entry.spoken[number]
-        seconds = segment.end - segment.start
+        seconds = self.cut.spoken[number].seconds
         worth_it = seconds > SALVAGE_MIN_PIECES * self.rules.keep.max_cut_seconds
-        has_evidence = number in self.evidence and bool(self.evidence[number].pauses)
-        return has_evidence and not (worth_it and lost_seconds <= SALVAGE_MAX_LOSS * seconds)
+        has_pauses = number in self.boundaries and bool(self.boundaries[number].pauses)
+        return has_pauses and not (worth_it and lost_seconds <= SALVAGE_MAX_LOSS * seconds)
 
     def _choose(self) -> list[Span]:
         spans = self._partition(tight=False)
         if self._lost_seconds(spans):
-            for number, segment in enumerate(self.entry.spoken):
-                if number not in self.long and number not in self.evidence:
-                    self.evidence[number] = from_timings(segment)
+            for number, turn in enumerate(self.cut.spoken):
+                if number not in self.long and number not in self.boundaries:
+                    self.boundaries[number] = from_timings(turn)
             spans = self._partition(tight=True)
         return spans
 
     def _partition(self, tight: bool) -> list[Span]:
         points = [Point(0.0, 0)]
         for point in sorted(self._points(tight)):
-            if points[-1].time < point.time < self.entry.seconds - 1e-4 and point.position >= points[-1].position:
+            if points[-1].time < point.time < self.cut.seconds - 1e-4 and point.position >= points[-1].position:
                 points.append(point)
-        points.append(Point(self.entry.seconds, len(self.text)))
-        doubtful = [passage for evidence in self.evidence.values() for passage in evidence.doubtful]
+        points.append(Point(self.cut.seconds, len(self.text)))
+        doubtful = [passage for found in self.boundaries.values() for passage in found.doubtful]
         for spare_tokens in (0, 1, 2, 4, 8, 16):  # the path's token counts are estimates
             spans = partition(points, self.text, doubtful, self.rules, spare_tokens)
             sizes = [(round(s.last.time - s.first.time, DIGITS), self._text(s)) for s in spans if s.kept]
@@ -107,24 +103,24 @@ class _Splitter:
         return spans
 
     def _points(self, tight: bool) -> Iterator[Point]:
-        spoken = self.entry.spoken
-        ends = [0.0, *accumulate([segment.end for segment in spoken], max)]
-        starts = [*[segment.start for segment in spoken], self.entry.seconds]
+        spoken = self.cut.spoken
+        ends = [0.0, *accumulate([turn.end for turn in spoken], max)]
+        starts = [*[turn.start for turn in spoken], self.cut.seconds]
         for number, (start, end) in enumerate(zip(ends, starts)):
-            if end >= start - OVERLAP_SECONDS:
+            if end >= start - ROUNDING_SECONDS:
                 is_edge = number in (0, len(spoken))
                 for time, cost in self._times(start, end, tight, is_edge):
-                    on_frame = self._on_grid(time, self.entry.frame_shift)
-                    time = on_frame if start <= on_frame <= end else self._on_grid(time, 0.0)
+                    on_frame = _on_grid(time, self.cut.step)
+                    time = on_frame if start <= on_frame <= end else _on_grid(time, self.cut.sample_step)
                     yield Point(time, min(self.starts[number], len(self.text)), cost)
-        for number, evidence in self.evidence.items():
-            segment = spoken[number]
+        for number, found in self.boundaries.items():
+            turn = spoken[number]
             # Where speakers overlap, a pause of one is no pause.
-            earliest, latest = max(segment.start, ends[number]), min(segment.end, starts[number + 1])
-            for start, end, position, punctuation in evidence.pauses:
+            earliest, latest = max(turn.start, ends[number]), min(turn.end, starts[number + 1])
+            for start, end, position, punctuation in found.pauses:
                 base = PUNCTUATION_COSTS[punctuation] + PAUSE_SECONDS / (PAUSE_SECONDS + max(end - start, 0.0))
-                for time, cost in self._times(start, end, tight, position in (0, len(segment.text))):
-                    time = self._on_grid(time, self.entry.frame_shift)
+                for time, cost in self._times(start, end, tight, position in (0, len(turn.text))):
+                    time = _on_grid(time, self.cut.step)
                     if earliest < time < latest:
                         yield Point(time, self.starts[number] + position, base + cost, True)
 
@@ -139,10 +135,6 @@ class _Splitter:
             times += [(time, TIGHT_COST) for reach in reaches for time in (start + reach, end - reach)]
         return times
 
-    def _on_grid(self, time: float, step: float) -> float:
-        step = step or 1 / (self.entry.sampling_rate or 16000)
-        return round(round(time / step) * step, DIGITS)
-
     def _text(self, span: Span) -> str:
         return self.text[span.first.position : span.last.position].strip()
 
@@ -156,65 +148,47 @@ class _Splitter:
         lost: dict[int, float] = {}
         for span in spans:
             for number in () if span.kept else self._numbers(span):
-                segment = self.entry.spoken[number]
-                seconds = min(segment.end, span.last.time) - max(segment.start, span.first.time)
+                turn = self.cut.spoken[number]
+                seconds = min(turn.end, span.last.time) - max(turn.start, span.first.time)
                 lost[number] = lost.get(number, 0.0) + seconds
         return lost
 
     def _source(self, span: Span) -> str:
         ends = [point for point in (span.first, span.last) if point.inside]
-        return self.evidence[bisect_right(self.starts, ends[0].position) - 1].source if ends else "supervisions"
+        between = "supervisions" if self.cut.spoken else "windows"
+        return self.boundaries[bisect_right(self.starts, ends[0].position) - 1].source if ends else between
 
-    def _fault(self, span: Span) -> Fault | None:
-        numbers = self._numbers(span)
-        if not numbers:
-            return Fault("no_text", format_seconds(span.last.time - span.first.time))
+    def _fault(self, span: Span, piece: RawCut) -> Fault:
+        if not self.cut.spoken:
+            return Fault("cannot_split", "remainder")
+        seconds, (tokens, repeats) = span.last.time - span.first.time, self.rules.size(self._text(span))
+        if not (numbers := self._numbers(span)):
+            return Fault("no_text", "length", seconds=seconds)
         if known := [self.faults[number] for number in numbers if number in self.faults]:
             return known[0]
-        seconds, (tokens, repeats) = span.last.time - span.first.time, self.rules.size(self._text(span))
         if self.rules.keep.frames and not self.rules.keep.frames.allows(seconds, tokens, repeats):
-            return Fault("too_many_tokens", f"{format_seconds(seconds)}, {tokens:,} tokens")
+            return Fault("too_many_tokens", "size", seconds=seconds, tokens=tokens)
         if self.long.isdisjoint(numbers) and self.rules.is_long(seconds, tokens):  # word times would not help
-            return Fault("cannot_split", "its supervisions overlap, or are too short to stand alone")
-        return None
+            return Fault("cannot_split", "overlap")
+        return self.rules.fault(piece) or Fault("cannot_split")
 
 
-def _windows(entry: Entry, rules: Rules) -> list[Span]:
+def _on_grid(time: float, step: float) -> float:
+    return round(round(time / step) * step, DIGITS)
+
+
+def _windows(cut: RawCut, rules: Rules) -> list[Span]:
     """Equal windows, on the grid of the features. If those would be too short, full ones and a remainder."""
-    keep = rules.keep
-    step = entry.frame_shift or 1 / (entry.sampling_rate or 16000)
+    keep, step = rules.keep, cut.step
     longest = max(math.floor(keep.max_cut_seconds / step + 1e-6), 1)
-    total = entry.seconds / step
+    total = cut.seconds / step
     count = math.ceil(total / longest - 1e-9)
     if count > MAX_WINDOWS:
         raise InputError(
-            f'Cut "{entry.id}" lasts {format_seconds(entry.seconds)}, over the limit of {MAX_WINDOWS:,} windows '
+            f'Cut "{cut.id}" lasts {format_seconds(cut.seconds)}, over the limit of {MAX_WINDOWS:,} windows '
             "for one cut. Check that its duration is in seconds."
         )
     even = math.floor(total / count) * step >= keep.min_cut_seconds
     marks = [math.ceil(total * number / count - 1e-6) if even else longest * number for number in range(count)]
-    points = [*[Point(round(mark * step, DIGITS), 0) for mark in marks], Point(entry.seconds, 0)]
+    points = [*[Point(round(mark * step, DIGITS), 0) for mark in marks], Point(cut.seconds, 0)]
     return [Span(a, b, rules.allows(round(b.time - a.time, DIGITS), "")) for a, b in zip(points, points[1:])]
-
-
-def _outcome(
-    entry: Entry,
-    spans: list[Span],
-    rules: Rules,
-    source_of: Callable[[Span], str],
-    fault_of: Callable[[Span], Fault | None],
-) -> Outcome:
-    unsplit = Fault("cannot_split")
-    if not any(span.kept for span in spans):
-        return set_aside(entry, fault_of(spans[0]) or rules.fault(entry) or unsplit)
-    outcome = Outcome("split", [entry], copied_fields=custom_names(entry))
-    for span, item in zip(spans, build_pieces(entry, spans)):
-        piece = Entry(item)
-        fault = rules.fault(piece) if span.kept else fault_of(span) or rules.fault(piece) or unsplit
-        if fault:
-            outcome.add_aside(piece, fault, parents=[entry.id])
-        else:
-            source = source_of(span)
-            outcome.add_kept(piece, with_note(item, parents=[entry.id], split_by=source))
-            outcome.sources.add(source)
-    return outcome.checked()

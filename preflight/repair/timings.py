@@ -1,20 +1,16 @@
 """Where a transcript can be split, going by the word times in its manifest."""
 
-from __future__ import annotations
-
-import math
-from dataclasses import dataclass, field
+from bisect import bisect_right
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from preflight.repair.entries import Segment
+from preflight.repair.cuts import ROUNDING_SECONDS, Row, Turn
 from preflight.repair.words import SENTENCE_END, Words
 
 WORD_TIERS = ("word", "words", "char", "chars", "character", "characters")
 SILENCES = frozenset({"", "<eps>", "<sil>", "[sil]", "!sil", "sil", "sp", "<blank>"})
-OVERLAP_SECONDS = 0.021  # neighbours overlap by this much through rounding alone
-STRAY_SECONDS = 0.5  # word times that reach further outside their supervision belong to other audio
 NO_ROOM_SECONDS = 0.1  # no word fits in a shorter gap
 MAX_COMPARED_WORDS = 50_000  # comparing symbols with a text that spells them differently takes quadratic time
 
@@ -28,110 +24,75 @@ class Pause(NamedTuple):
     punctuation: int
 
 
-@dataclass
-class Evidence:
-    """What is known about one supervision. Times count from the start of the cut."""
+class Boundaries(NamedTuple):
+    """Where one supervision may be split. Times count from the start of the cut."""
 
-    source: str
-    pauses: list[Pause] = field(default_factory=list)
-    doubtful: list[tuple[float, float]] = field(default_factory=list)  # where text and audio disagree
-
-
-def tier_offset(segment: Segment) -> float | None:
-    """What to subtract from the segment's alignment times to count from the cut; None if they fit nowhere.
-
-    lhotse counts them from the start of the recording. Some tools count from the cut or from the supervision.
-    """
-    rows = [row for tier in segment.tiers().values() for row in tier]
-    starts, ends = [row[1] for row in rows], [row[1] + row[2] for row in rows]
-    if not rows or not math.isfinite(sum(ends)):
-        return None
-    first, last = min(starts), max(ends)
-
-    def stray(offset: float) -> float:
-        return max(segment.start + offset - first, last - offset - segment.end, OVERLAP_SECONDS)
-
-    recording, cut, supervision = segment.recording_offset, 0.0, -segment.start
-    best = min((recording, cut, supervision), key=stray)
-    if best != recording and segment.start > OVERLAP_SECONDS and stray(cut) == stray(supervision):
-        return None
-    return best if stray(best) <= STRAY_SECONDS else None
+    source: str = ""
+    pauses: Sequence[Pause] = ()
+    doubtful: Sequence[tuple[float, float]] = ()  # where text and audio disagree
 
 
-def from_timings(segment: Segment) -> Evidence:
+def from_timings(turn: Turn) -> Boundaries:
     """The pauses between two timed words that are also neighbours in the text."""
-    evidence = Evidence("word_times")
-    tiers = {name.lower(): rows for name, rows in segment.tiers().items() if rows}
-    rows = next((tiers[name] for name in WORD_TIERS if name in tiers), None)
-    if rows is None or (offset := tier_offset(segment)) is None:
-        return evidence
-    words = Words(segment.text)
+    if (offset := turn.tier_offset) is None:
+        return Boundaries()
+    tiers = {name.lower(): rows for name, rows in turn.tiers(offset).items() if rows}
+    words = Words(turn.text)
     keys = words.keys()
     silences = SILENCES.difference(keys)
+    rows = next((tiers[name] for name in WORD_TIERS if name in tiers), [])
     rows = [row for row in rows if row[0].strip().lower() not in silences]
     symbols, owners = _symbols(rows)
     if not symbols:
-        return evidence
+        return Boundaries()
     # Times that run backwards leave no pause, since a split must have all earlier words before it.
     ends = list(accumulate([rows[owner][1] + rows[owner][2] - offset for owner in owners], max))
     starts = list(accumulate([rows[owner][1] - offset for owner in reversed(owners)], min))[::-1]
     places = _places(symbols, keys)
 
-    for number in range(len(symbols) - 1):
-        start, end = ends[number], starts[number + 1]
-        if owners[number] == owners[number + 1] or end < start - OVERLAP_SECONDS:
-            continue
-        index = _pair_index(places[number], places[number + 1], keys, end - start)
-        if index is not None and (division := words.division_after(index)):
-            evidence.pauses.append(Pause(start, end, *division))
-    if places[0] == (0, 0):
-        evidence.pauses.insert(0, Pause(segment.start, starts[0], 0, SENTENCE_END))
+    pauses = [Pause(turn.start, starts[0], 0, SENTENCE_END)] if places[0] == (0, 0) else []
+    for number, (start, end) in enumerate(zip(ends, starts[1:])):
+        if owners[number] != owners[number + 1] and end >= start - ROUNDING_SECONDS:
+            index = _pair_index(places[number], places[number + 1], keys, end - start)
+            if index is not None and (division := words.division_after(index)):
+                pauses.append(Pause(start, end, *division))
     if places[-1] == (len(keys) - 1, len(keys) - 1):
-        evidence.pauses.append(Pause(ends[-1], segment.end, len(segment.text), SENTENCE_END))
-    return evidence
+        pauses.append(Pause(ends[-1], turn.end, len(turn.text), SENTENCE_END))
+    return Boundaries("word_times", pauses)
 
 
-def _symbols(rows: list[list[Any]]) -> tuple[list[str], list[int]]:
+def _symbols(rows: list[Row]) -> tuple[list[str], list[int]]:
     """The words in the rows' symbols, each with the number of its row."""
     words = Words(" ".join([row[0] for row in rows]))
     row_ends = list(accumulate([len(row[0]) + 1 for row in rows]))
-    owners, owner = [], 0
-    for start, _ in words.spans:
-        while start >= row_ends[owner]:
-            owner += 1
-        owners.append(owner)
-    return words.keys(), owners
+    return words.keys(), [bisect_right(row_ends, start) for start, _ in words.spans]
 
 
 def _places(symbols: list[str], keys: list[str]) -> list[tuple[int, int] | None]:
     """The first and the last word of the text that each symbol could be; None for one that is not in the text."""
     if symbols == keys:
         return [(index, index) for index in range(len(keys))]
-    found: Any = range(len(symbols))
+    places: list[tuple[int, int] | None] = [None] * len(symbols)
+    found: Sequence[int] = range(len(symbols))
     if _earliest(symbols, keys) is None:
         if len(symbols) + len(keys) > 2 * MAX_COMPARED_WORDS:
-            return [None] * len(symbols)
+            return places
         blocks = SequenceMatcher(None, symbols, keys, autojunk=len(keys) > 2000).get_matching_blocks()
         found = [number for block in blocks for number in range(block.a, block.a + block.size)]
         if len(found) < len(symbols) / 2:  # the times of some other text
-            return [None] * len(symbols)
+            return places
     matched = [symbols[number] for number in found]
     firsts, lasts = _earliest(matched, keys) or [], _earliest(matched[::-1], keys[::-1]) or []
-    places: list[tuple[int, int] | None] = [None] * len(symbols)
     for number, first, from_end in zip(found, firsts, reversed(lasts)):
         places[number] = first, len(keys) - 1 - from_end
     return places
 
 
 def _earliest(symbols: list[str], keys: list[str]) -> list[int] | None:
-    indexes, index = [], -1
     try:
-        for symbol in symbols:
-            index = keys.index(symbol, index + 1)
-            indexes.append(index)
+        return list(accumulate(symbols, lambda index, symbol: keys.index(symbol, index + 1), initial=-1))[1:]
     except ValueError:
         return None
-    return indexes
 
 
 def _pair_index(left: tuple[int, int] | None, right: tuple[int, int] | None, keys: list[str], gap: float) -> int | None:

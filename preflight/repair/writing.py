@@ -1,7 +1,5 @@
 """The output manifest and the set-aside one beside it: both whole, or neither."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator

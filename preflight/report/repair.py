@@ -4,10 +4,50 @@ import json
 
 import msgspec
 
+from preflight.repair.cuts import Fault
 from preflight.repair.ledger import FixResult, Tally
 from preflight.repair.rules import NO_SECONDS_LIMIT, NO_TOKEN_LIMIT
-from preflight.units import format_audio, plural, printable
+from preflight.units import format_audio, format_seconds, plural, printable
 
+REASONS = {
+    "text_too_short": "text too short for its audio",
+    "text_too_long": "text too long for its audio",
+    "too_many_tokens": "more tokens than the model has frames for",
+    "no_evidence": "too long, and no word times show where to split",
+    "poor_alignment": "too long, and the text does not align with the audio",
+    "audio_unreadable": "too long, and the audio could not be read for alignment",
+    "no_neighbour": "too short, and no neighbour to merge with",
+    "no_text": "a stretch without words, too long to stay in a piece",
+    "supervision_outside_cut": "a supervision lies outside the cut",
+    "invalid_duration": "duration is zero, negative, NaN or infinite",
+    "cannot_split": "too long, and cannot be divided into pieces within the limits",
+}
+_DETAILS = {
+    "": "",
+    "duration": "duration is {duration}",
+    "length": "{seconds}",
+    "excess": "by {seconds}",
+    "words": "{words} in {seconds}",
+    "size": "{seconds}, {tokens}",
+    "rate": "{tokens} in {seconds}; the median is {median:.3g} a second",
+    "remainder": "what is left after the last window is too short",
+    "overlap": "its supervisions overlap, or are too short to stand alone",
+    "stray_label": "a supervision has no duration or lies outside the cut, so no piece would hold it",
+    "instant_text": "a supervision with text has no duration",
+    "only_padding": "it is only padding",
+    "unclippable_mix": "lhotse cannot clip this mix: {error}",
+    "between_tracks": "a piece of this mix would start or end between its tracks",
+    "unalignable_length": "alignment takes from {shortest} s to {hours} h of audio",
+    "unspellable": "the model's letters cannot spell most of the words",
+    "unfinished": "the text cannot be followed to its end",
+    "agreement": "the model heard {share:.0%} of the letters",
+    "unreliable_passage": "no reliable word boundary in a passage",
+    "no_recording": "the cut has features but no recording",
+    "not_a_file": "its source is of type {source_type}, and preflight runs no command and opens no URL",
+    "in_archive": "{path}: preflight reads no audio from inside archives",
+    "missing_file": "{path}: no such file",
+    "error": "{error}",
+}
 _EVIDENCE = {
     "supervisions": "between supervisions",
     "word_times": "at timed words",
@@ -16,10 +56,19 @@ _EVIDENCE = {
 }
 
 
+def describe(fault: Fault) -> str:
+    """The detail beside a reason, in the report and in the set-aside file."""
+    facts = fault.facts
+    shown = {name: plural(int(facts[name]), name[:-1]) for name in facts.keys() & {"words", "tokens"}}
+    shown |= {"seconds": format_seconds(float(facts.get("seconds", 0)))}
+    return _DETAILS[fault.kind].format_map(facts | shown)
+
+
 def fix_json(result: FixResult) -> str:
     document = msgspec.to_builtins(result)
     keep = result.keep
     del document["keep"]
+    document["reasons"] = [{**found, "summary": REASONS[found["reason"]]} for found in document["reasons"]]
     document["limits"] = {
         "min_cut_seconds": keep.min_cut_seconds,
         "max_cut_seconds": keep.max_cut_seconds if keep.max_cut_seconds < NO_SECONDS_LIMIT else None,
@@ -54,7 +103,8 @@ def fix_text(result: FixResult) -> str:
     if result.reasons:
         lines += ["", "Set aside:"]
     for reason in result.reasons:
-        lines.append(f"  {plural(reason.size.cuts, 'cut')}, {format_audio(reason.size.seconds)}: {reason.summary}")
+        size = reason.size
+        lines.append(f"  {plural(size.cuts, 'cut')}, {format_audio(size.seconds)}: {REASONS[reason.reason]}")
         for cut_id, detail in reason.examples:
             lines.append(f"      {printable(cut_id, 80)}" + (f" ({printable(detail, 200)})" if detail else ""))
     if unaligned := next((reason for reason in result.reasons if reason.reason == "no_evidence"), None):

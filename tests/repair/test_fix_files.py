@@ -28,7 +28,7 @@ from preflight.planning.keep import Ceiling, KeepRule
 from preflight.repair import pieces
 from preflight.repair.aligner import DEFAULT_MODEL
 from preflight.repair.ledger import Unbalanced
-from preflight.repair.rules import REASONS
+from preflight.report.repair import REASONS
 
 ITEMS = [cut("fine", 0, 5), cut("long", 10, 30, timed=True), cut("a", 50, 0.6), cut("b", 50.6, 0.6), cut("c", 70, 25)]
 LINES = [json.dumps(item).encode() for item in ITEMS]
