@@ -1,54 +1,38 @@
 """lhotse objects as cut records. They are recognised by their attributes, so that lhotse need not be imported."""
 
-import os
-from collections.abc import Iterable, Iterator
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from preflight.corpus import lhotse_internals
+from preflight.corpus.lhotse_internals import require_finite as require_finite
 from preflight.corpus.records import NO_FEATURES, Cut, Features, Recording, StoredFrames, Supervision
 from preflight.errors import InputError
 
+if TYPE_CHECKING:
+    import lhotse
 
-def is_cut(item: Any) -> bool:
+
+def is_cut(item: object) -> bool:
     return hasattr(item, "supervisions") and hasattr(item, "has_features")
 
 
-def backing_files(cuts: Any) -> list[str] | None:
+def backing_files(cuts: object) -> list[str] | None:
     """The local files that a lazy CutSet reads unchanged and in order; None if it does anything more."""
-    kind = type(cuts).__name__
-    if kind == "CutSet":
-        return backing_files(cuts.data)
-    if kind == "LazyManifestIterator" and os.path.isfile(cuts.path):
-        return [os.fspath(cuts.path)]
-    if kind == "LazyIteratorChain" and not cuts.shuffle_iters and hasattr(cuts, "iterators"):
-        parts = [backing_files(part) for part in cuts.iterators]
-        return [path for part in parts for path in part or ()] if all(parts) else None
-    return None
+    found = list(lhotse_internals.branches(cuts, any_order=False))
+    paths = [b.origin for b in found if isinstance(b.origin, str) and not (b.stages or b.is_shar)]
+    return paths if len(paths) == len(found) else None
 
 
-def require_finite(cuts: Any) -> None:
-    if _never_ends(cuts):
-        raise InputError("The CutSet repeats for ever. Scan it before repeat() or infinite_mux(), with weights=.")
-
-
-def records(cuts: Iterable[Any]) -> Iterator[Cut]:
+def records(cuts: Iterable[lhotse.cut.Cut]) -> Iterator[Cut]:
     for cut in cuts:
         if type(cut).__name__ != "MonoCut" and not is_cut(cut):
             raise InputError(f"Expected cuts, found a {type(cut).__name__}. Make cuts with CutSet.from_manifests.")
         yield _record(cut)
 
 
-def _never_ends(cuts: Any) -> bool:
-    kind = type(cuts).__name__
-    if kind == "LazyInfiniteApproximateMultiplexer" or (kind == "LazyRepeater" and cuts.times is None):
-        return True
-    if kind != "CutSet" and not kind.startswith("Lazy"):
-        return False
-    inner = [getattr(cuts, name, None) for name in ("data", "iterator", "source")]
-    endless = [_never_ends(part) for part in getattr(cuts, "iterators", ())]
-    return any(map(_never_ends, inner)) or (all(endless) if getattr(cuts, "stop_early", False) else any(endless))
-
-
-def _record(cut: Any) -> Cut:
+def _record(cut: lhotse.MonoCut) -> Cut:
     seconds = cut.duration
     if isinstance(seconds, str | None):
         raise InputError(f'CutSet (cut "{cut.id}"): duration is {seconds!r}, expected seconds as a number.')
@@ -65,6 +49,6 @@ def _record(cut: Any) -> Cut:
     return Cut(str(cut.id), duration=seconds, supervisions=supervisions, features=features, recording=Recording(rate))
 
 
-def transcript(cut: Any) -> str:
+def transcript(cut: lhotse.MonoCut) -> str:
     """The text that a scan counts for a lhotse cut."""
     return " ".join([supervision.text for supervision in cut.supervisions if supervision.text])

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from preflight.corpus import cutsets, decoding
+from preflight.corpus.lhotse_internals import manifests_under
 from preflight.corpus.lines import STDIN, BadLine, LineFile, whole_lines
 from preflight.corpus.manifests import read_whole
 from preflight.corpus.scanner import PARALLEL_BYTES
@@ -72,7 +73,7 @@ class Manifest:
             self.name, self._cuts, self._paths = "CutSet", source, cutsets.backing_files(source) or []
         else:
             raise InputError(f"Cannot fix a {type(source).__name__}. Pass a manifest's path or a CutSet.")
-        self.origins = self._paths or list(_files_under(source))  # never to be overwritten
+        self.origins = self._paths or manifests_under(source)  # never to be overwritten
         for path in self._paths:
             _refuse_shar(Path(path))
 
@@ -141,15 +142,6 @@ def split_lines(data: bytes | memoryview) -> list[bytes]:
     if data.endswith(b"\n") and b"\r" not in data:
         lines.pop()
     return [line.removeprefix(codecs.BOM_UTF8) for line in lines] if codecs.BOM_UTF8[:1] in data else lines
-
-
-def _files_under(cuts: object) -> Iterator[str]:
-    """The manifests that a lazy CutSet filters, maps or mixes."""
-    if type(cuts).__name__ == "CutSet" or type(cuts).__name__.startswith("Lazy"):
-        yield from cutsets.backing_files(cuts) or ()
-        inner = [getattr(cuts, name, None) for name in ("data", "iterator", "source")]
-        for part in [*inner, *getattr(cuts, "iterators", ())]:
-            yield from _files_under(part)
 
 
 def _refuse_shar(path: Path) -> None:

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from builders import Cost, MiB, cut_dict, cut_set, sentence, spoken, write
+from builders import Cost, MiB, cut_dict, cut_set, indexed, sentence, spoken, write
 from lhotse.dataset import DynamicBucketingSampler
 
 import preflight
@@ -28,7 +28,9 @@ def tamil(tmp_path_factory):
     cuts.insert(6, cut_dict("sent_97", 162.26, " ".join(["வணக்கம்"] * 18)))
     Cost(**vars(ZIPFORMER) | {"attention": 3e5}).profile(device=card(47.5)).to_file(folder / "profile.json")
 
-    trained = DynamicBucketingSampler(cut_set(cuts[:7]), max_duration=150, duration_bins=[10.0])
+    trained = DynamicBucketingSampler(
+        indexed(write(folder / "seven.jsonl", cuts[:7])), max_duration=150, duration_bins=[10.0]
+    )
     batch = next(iter(trained))
     torch.save({"model": {}, "sampler": trained.state_dict(), "exp_dir": folder}, folder / "checkpoint-4000.pt")
     supervisions = {"text": [cut.supervisions[0].text for cut in batch], "cut": list(batch)}

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from builders import Cost, MiB, cut_dict, cut_set, heavy_tailed, sentence, shape_of, spoken, write
+from builders import Cost, MiB, cut_dict, cut_set, heavy_tailed, indexed, sentence, shape_of, spoken, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lhotse import CutSet
@@ -103,8 +103,9 @@ def test_a_state_saved_twice_and_through_torch_resumes(planned):
 
 
 @pytest.mark.parametrize("origin", ["stock", "larger card"])
-def test_a_foreign_state_never_brings_its_limit(planned, caplog, origin):
-    cuts, plan = planned
+def test_a_foreign_state_never_brings_its_limit(planned, caplog, origin, tmp_path):
+    planned[0].to_file(tmp_path / "cuts.jsonl")
+    cuts, plan = indexed(tmp_path / "cuts.jsonl"), planned[1]
     larger = preflight.plan(preflight.scan(cuts), plan.profile, "4GiB")
     other = DynamicBucketingSampler(cuts, max_duration=5000) if origin == "stock" else larger.sampler(cuts)
     other.set_epoch(4)

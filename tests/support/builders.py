@@ -64,6 +64,13 @@ def cut_set(cuts):
     return CutSet.from_cuts(MonoCut.from_dict(json.loads(json.dumps(cut))) for cut in cuts)
 
 
+def indexed(path):
+    """The manifest's cuts, with the index that lhotse 2 needs to checkpoint its own samplers."""
+    import lhotse
+
+    return lhotse.CutSet.from_file(path, **({"indexed": True} if lhotse.__version__ >= "2" else {}))
+
+
 def shape_of(batch):
     tokens = max(len(cut.supervisions[0].text or "") for cut in batch)
     return preflight.Shape(len(batch), max(cut.duration for cut in batch), tokens)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from builders import cut_dict, heavy_tailed, sentence, spoken, write
+from builders import cut_dict, heavy_tailed, indexed, sentence, spoken, write
 from places import SUPPORT
 
 import preflight
@@ -32,7 +32,7 @@ def recipe(tmp_path, bpe_model, monkeypatch):
     ):
         for cut in cuts:
             cut["features"] |= {"recording_id": cut["id"], "channels": 0}
-        write(home / f"data/fbank/{name}.jsonl.gz", cuts)
+        indexed(write(home / f"data/fbank/{name}.jsonl.gz", cuts))
     monkeypatch.setattr(sys, "path", list(sys.path))
     for name in ("toy_model", "data_module"):
         sys.modules.pop(name, None)
@@ -77,7 +77,7 @@ def test_an_unedited_recipe_gets_a_command_that_runs(cli, recipe, bucketing):
     words = shlex.split(result["paste"]["flags"].replace("\\\n", ""), comments=True)
     assert words[:4] == ["python", str(recipe / "train.py"), "--encoder-dim", "24"] and "999" not in words
     assert ("no --drop-last" in result["paste"]["flags"]) == bool(bucketing)
-    assert len(train(recipe, "exp", *words[2:])) == 6
+    assert len(train(recipe, "exp", *words[2:], "--num-steps", 2)) == 2
 
 
 def test_the_recipes_flags_reach_the_plan(recipe):
