@@ -156,6 +156,7 @@ class Rows:
 
     def large(self):
         from preflight.report import figures
+        from preflight.report.advice import Advice
         from preflight.report.html import write_html
         from preflight.report.scan_report import ScanReport
 
@@ -181,7 +182,7 @@ class Rows:
         corpus = tiled(base, 10)
         plan, page = preflight.plan(corpus, profile), self.cache / "report.html"
         drawing = timed(lambda: [*figures.corpus_images(corpus, None, plan, None), *figures.plan_images(plan)])
-        write_html(ScanReport(corpus, plan), page)
+        write_html(ScanReport(corpus, Advice(plan)), page)
         yield (
             f"All plots of the report, {len(corpus):,} cuts",
             f"{drawing:.2f} s",

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from preflight.checking import check as check
     from preflight.corpus.corpus import Corpus as Corpus
     from preflight.corpus.scanner import scan as scan
     from preflight.errors import InputError as InputError
@@ -20,13 +21,12 @@ if TYPE_CHECKING:
     from preflight.memory.profile import Profile as Profile
     from preflight.memory.shape import Shape as Shape
     from preflight.models import load_workload as load_workload
-    from preflight.pipeline import check as check
-    from preflight.pipeline import run as run
     from preflight.planning.plan import Plan as Plan
     from preflight.planning.planner import plan as plan
     from preflight.planning.settings import SamplerSettings as SamplerSettings
     from preflight.probing.calibration import calibrate as calibrate
     from preflight.probing.confirmation import confirm as confirm
+    from preflight.probing.stages import run as run
     from preflight.probing.workload import Workload as Workload
 
 __version__ = "0.1.0"
@@ -43,8 +43,8 @@ _HOMES = {
     "Limits": "memory.limits",
     "Profile": "memory.profile",
     "Shape": "memory.shape",
-    "check": "pipeline",
-    "run": "pipeline",
+    "check": "checking",
+    "run": "probing.stages",
     "Plan": "planning.plan",
     "plan": "planning.planner",
     "SamplerSettings": "planning.settings",

@@ -5,18 +5,31 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
 import msgspec
 
 from preflight.errors import InputError
+from preflight.migrations import FORMAT_VERSION, migrate
 from preflight.units import MiB
 
 PathLike = str | os.PathLike[str]
 Value = TypeVar("Value")
 
-FORMAT_VERSION = 1
 MAX_SAVED_BYTES = 64 * MiB
+
+
+class Unsaved:
+    """A field that stays in this process: it is not saved, pickled or compared."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
 
 
 @contextmanager
@@ -42,24 +55,25 @@ def write_atomically(path: PathLike) -> Iterator[BinaryIO]:
 def save(path: PathLike, kind: str, value: msgspec.Struct) -> None:
     document = {"format": f"preflight-{kind}", "version": FORMAT_VERSION, kind: value}
     with write_atomically(path) as file:
-        file.write(msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n")
+        file.write(msgspec.json.format(msgspec.json.encode(document, enc_hook=lambda unsaved: None), indent=1) + b"\n")
 
 
 def load(path: PathLike, kind: str, value_type: type[Value]) -> Value:
     again = f"Write one with: preflight scan ... --save-{kind} FILE"
     try:
-        document: Any = msgspec.json.decode(read_text(path))
+        document = msgspec.json.decode(read_text(path))
         found = document.get("format") if isinstance(document, dict) else None
         if found != f"preflight-{kind}":
             other = f"a saved {found[10:]}, " if found in ("preflight-plan", "preflight-profile") else ""
             raise InputError(f"{path}: {other}not a preflight {kind}. {again}")
-        if document.get("version") != FORMAT_VERSION:
+        if (version := document.get("version")) not in range(1, FORMAT_VERSION + 1):
             raise InputError(
-                f"{path}: format version {document.get('version')!r}, and this release reads version "
-                f"{FORMAT_VERSION}. Upgrade lhotse-preflight."
+                f"{path}: format version {version!r}, and this release reads up to version {FORMAT_VERSION}. "
+                "Upgrade lhotse-preflight."
             )
-        return msgspec.convert(document.get(kind), value_type)
-    except (msgspec.MsgspecError, RecursionError) as error:
+        current = migrate(kind, version, document.get(kind))
+        return msgspec.convert(current, value_type, dec_hook=lambda unsaved, _: unsaved())
+    except (msgspec.MsgspecError, RecursionError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path}: damaged {kind}: {error}. {again}") from None
 
 

@@ -1,56 +1,54 @@
 """From a ``--model`` value to a workload."""
 
 import importlib
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
 import torch
 
 from preflight.errors import InputError, NothingFits
+from preflight.integrations import FRAMEWORKS, supplied
 from preflight.probing.conformer import SIZES, ConformerTrainer
-from preflight.probing.meter import resolve_device
+from preflight.probing.meter import DeviceName, resolve_device
 from preflight.probing.workload import Workload
+from preflight.scripts import import_file
 
 STAND_INS = {"cpu": "conformer-tiny", "cuda": "conformer-medium"}
 
 
 def load_workload(
     spec: str | None,
-    device: Any = "cpu",
-    tokenizer: Any = None,
-    options: Mapping[str, Any] | None = None,
+    device: DeviceName = "cpu",
+    tokenizer: object = None,
+    options: Mapping[str, object] | None = None,
     recipe_flags: Sequence[str] = (),
 ) -> Workload:
-    """``spec`` is as for ``--model``; None gives the stand-in. ``options`` are keyword arguments for its builder."""
+    """``spec`` is as for ``--model``; None gives the stand-in. ``options`` are keyword arguments for its builder.
+
+    >>> workload = preflight.load_workload("conformer-tiny", "cpu", options={"precision": "fp32"})
+    """
     device = resolve_device(device)
     if device.type == "cuda":
         torch.cuda.set_device(device)  # so that a bare .cuda() means this card
     name = spec or STAND_INS[device.type]
     kind, _, rest = name.partition(":")
-    if recipe_flags and kind != "icefall":
-        raise InputError(f"The flags after -- are for an icefall recipe, and the model is {name}. Use --option for it.")
-    build: Callable[..., Any]
+    build: Callable[..., object]
     if name in SIZES:
         build = partial(ConformerTrainer, name)
-    elif kind == "icefall":
-        from preflight.integrations.icefall.recipe import recipe_workload
-
-        build = partial(recipe_workload, rest, recipe_flags)
-    elif kind == "hf":
-        from preflight.integrations.hf.workload import hf_workload
-
-        build = partial(hf_workload, rest)
+    elif kind in FRAMEWORKS:
+        build = partial(supplied(kind, "workload"), rest)
     else:
         build = _user_function(name)
+    if recipe_flags and "recipe_flags" not in inspect.signature(build).parameters:
+        raise InputError(f"The flags after -- are for an icefall recipe, and the model is {name}. Use --option for it.")
     try:
-        workload = _call(build, name, {"device": device, "tokenizer": tokenizer}, options or {})
+        workload = _call(
+            build, name, {"device": device, "tokenizer": tokenizer, "recipe_flags": recipe_flags}, options or {}
+        )
     except torch.cuda.OutOfMemoryError:
         raise NothingFits(
             f"Nothing fits: the weights of {name} alone fill {device}. Free the card, or use a larger."
@@ -62,7 +60,7 @@ def load_workload(
     return replace(workload, name=name) if workload.name == Workload.name else workload
 
 
-def _call(build: Callable[..., Any], name: str, offered: dict[str, Any], options: Mapping[str, Any]) -> Any:
+def _call(build: Callable[..., object], name: str, offered: dict[str, object], options: Mapping[str, object]) -> object:
     signature = inspect.signature(build)
     arguments = {key: value for key, value in offered.items() if key in signature.parameters} | dict(options)
     try:
@@ -73,7 +71,7 @@ def _call(build: Callable[..., Any], name: str, offered: dict[str, Any], options
     return build(**arguments)
 
 
-def _user_function(spec: str) -> Callable[..., Any]:
+def _user_function(spec: str) -> Callable[..., object]:
     where, _, name = spec.rpartition(":")
     if not where or not name.isidentifier():
         raise InputError(
@@ -94,16 +92,3 @@ def _user_function(spec: str) -> Callable[..., Any]:
     if not callable(function):
         raise InputError(f"{where} has no function {name}. Define one that returns a preflight.Workload.")
     return function
-
-
-def import_file(path: Path) -> ModuleType:
-    """Import a script as running it would, beside its neighbours, but without its ``__main__`` part."""
-    if not path.is_file():
-        raise InputError(f"{path}: no such file. Check the path in --model.")
-    sys.path.insert(0, str(path.absolute().parent))
-    name = f"_preflight_{path.stem}"
-    spec = importlib.util.spec_from_file_location(name, path.absolute())
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

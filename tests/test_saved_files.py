@@ -1,6 +1,8 @@
 import errno
 import json
+import pickle
 import random
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from builders import Cost, cut_set, heavy_tailed, spoken
 
 import preflight
 from preflight import Plan, Profile
+from preflight.integrations import advice_for
 
 CUTS = cut_set(spoken(heavy_tailed(60)))
 CORPUS = preflight.scan(CUTS)
@@ -24,20 +27,46 @@ def test_round_trip_also_after_an_editor_saved_it(tmp_path, value):
     assert type(value).from_file(path) == value
 
 
-@pytest.mark.parametrize(("name", "kind"), [("plan-v1.json", Plan), ("profile-v1.json", Profile)])
-def test_files_of_every_released_version_open_whole(tmp_path, name, kind):
+def leaves(value):
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    elif value is not None:
+        yield value.lower().replace("_", " ") if isinstance(value, str) else value
+
+
+@pytest.mark.parametrize("path", sorted(RELEASED.glob("*.json")), ids=lambda path: path.name)
+def test_files_of_every_released_version_open_whole(tmp_path, path):
     """Never regenerate these files: a new format version adds its own, and a migration for these."""
+    kind = path.name.partition("-")[0]
+    value = {"plan": Plan, "profile": Profile}[kind].from_file(path)
+    value.to_file(tmp_path / path.name)
+    old, new = (Counter(leaves(json.loads(file.read_text())[kind])) for file in (path, tmp_path / path.name))
+    assert not old - new
+    assert type(value).from_file(tmp_path / path.name) == value
+    assert value._repr_html_()
 
-    def contains(new, old):
-        if isinstance(old, dict):
-            return all(key in new and contains(new[key], value) for key, value in old.items())
-        return len(new) == len(old) and all(map(contains, new, old)) if isinstance(old, list) else new == old
 
-    value = kind.from_file(RELEASED / name)
-    value.to_file(tmp_path / name)
-    assert contains(json.loads((tmp_path / name).read_text()), json.loads((RELEASED / name).read_text()))
-    plan = value if kind is Plan else preflight.plan(CORPUS, value)
+@pytest.mark.parametrize("name", ["plan-v1.json", "profile-v1.json"])
+def test_version_1_still_samples(name):
+    plan = (
+        Plan.from_file(RELEASED / name)
+        if "plan" in name
+        else preflight.plan(CORPUS, Profile.from_file(RELEASED / name))
+    )
     assert sum(map(len, plan.sampler(CUTS))) > 50
+
+
+def test_version_1_keeps_each_frameworks_advice():
+    recipe, trainer = (Plan.from_file(RELEASED / f"plan-v1-{name}.json") for name in ("icefall", "trainer"))
+    assert any("transducer/train.py --world-size 2" in snippet.code for snippet in advice_for(recipe).snippets())
+    assert recipe.profile.model.loaders.world_size == 2
+    assert trainer.for_trainer().effective_batch_size == 16 and len(trainer.profile.remedies) > 2
+
+
+def test_a_plan_is_pickled_without_its_corpus():
+    copy = pickle.loads(pickle.dumps(PLAN))
+    assert copy == PLAN and copy.corpus is None and PLAN.corpus is CORPUS
 
 
 def test_the_wrong_file_is_named(tmp_path):
@@ -45,7 +74,7 @@ def test_the_wrong_file_is_named(tmp_path):
     PLAN.to_file(path)
     with pytest.raises(preflight.InputError, match="a saved plan, not a preflight profile"):
         Profile.from_file(path)
-    path.write_text(path.read_text().replace('"version": 1', '"version": 99'))
+    path.write_text(path.read_text().replace('"version": 2', '"version": 99'))
     with pytest.raises(preflight.InputError, match="version 99.*Upgrade"):
         Plan.from_file(path)
     path.write_text("[" * 100_000)

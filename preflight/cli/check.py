@@ -44,7 +44,8 @@ def command(replay_epochs: int, checkpoint: str | None, **given: Any) -> None:
     """
     from msgspec import structs
 
-    from preflight.pipeline import check
+    from preflight.checking import check
+    from preflight.notes import Note
     from preflight.planning.settings import SamplerSettings
 
     names = [name for name in SamplerSettings.__struct_fields__ if name in given and name != "world_size"]
@@ -63,26 +64,26 @@ def command(replay_epochs: int, checkpoint: str | None, **given: Any) -> None:
     with quietly():
         corpus, dev = job.scan()
         model: Any = job.saved_profile or job.workload
-        recipe = model.model.recipe if job.saved_profile else model.recipe
-        ranks = job.world_size or restored.get("world_size") or (recipe.world_size if recipe else 1)
+        loaders = model.model.loaders if job.saved_profile else model.loaders
+        ranks = job.world_size or restored.get("world_size") or loaders.world_size
         verdict = check(
             corpus,
             model,
             structs.replace(settings, world_size=ranks),
-            job.device,
+            job.device or "cpu",
             job.memory,
             dev=dev,
             min_cut_seconds=job.min_cut_seconds,
             max_cut_seconds=job.max_cut_seconds,
             replay_epochs=replay_epochs,
         )
-    verdict = structs.replace(verdict, notes=(*notes, *verdict.notes))
+    verdict = structs.replace(verdict, notes=(*(Note("text", {"text": note}) for note in notes), *verdict.notes))
     if job.save_profile:
         verdict.profile.to_file(job.save_profile)
     if job.as_json:
-        from preflight.report.json_report import verdict_json
+        from preflight.report.json_report import as_json
 
-        print_json(verdict_json(verdict))
+        print_json(as_json(verdict))
     else:
         from preflight.report.screen import Screen
         from preflight.report.verdict_text import paragraphs

@@ -162,5 +162,5 @@ def quietly() -> Any:
     return redirect_stdout(sys.stderr)
 
 
-def print_json(document: Any) -> None:
+def print_json(document: object) -> None:
     click.echo(json.dumps(document, indent=1, allow_nan=False))

@@ -1,12 +1,19 @@
 """``preflight scan``."""
 
-from typing import Any
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from preflight.cli.job import Job, print_json, quietly
 from preflight.cli.options import COUNT, POSITIVE, RecipeCommand, shared_options
 from preflight.errors import InputError, NothingFits
+
+if TYPE_CHECKING:
+    from preflight.corpus.corpus import Corpus
+    from preflight.planning.plan import Plan
 
 
 @click.command("scan", cls=RecipeCommand, short_help="Scan manifests, calibrate a model, and plan its batches.")
@@ -30,6 +37,7 @@ def command(
     also be lhotse recordings followed by supervisions, a NeMo manifest, a Kaldi data folder, a saved Hugging Face
     dataset, Parquet files, or a folder of audio.
     """
+    from preflight.integrations import advice_for
     from preflight.report.scan_report import ScanReport
 
     job = Job(**shared)
@@ -53,7 +61,7 @@ def command(
 
         save_nemo_yaml(plan, save_nemo)
 
-    report = ScanReport(corpus, plan, dev, limits, save_plan, failure)
+    report = ScanReport(corpus, advice_for(plan, save_plan) if plan else None, dev, limits, failure)
     if html is not None:
         from preflight.report.html import write_html
 
@@ -70,8 +78,10 @@ def command(
         raise click.exceptions.Exit(NothingFits.exit_code)
 
 
-def _plan(job: Job, corpus: Any, dev: Any, max_batch_seconds: float | None, effective: int | None) -> Any:
-    options = {
+def _plan(
+    job: Job, corpus: Corpus, dev: Corpus | None, max_batch_seconds: float | None, effective: int | None
+) -> Plan | None:
+    options: dict[str, Any] = {
         "dev": dev,
         "world_size": job.world_size,
         "min_cut_seconds": job.min_cut_seconds,
@@ -79,19 +89,16 @@ def _plan(job: Job, corpus: Any, dev: Any, max_batch_seconds: float | None, effe
         "max_batch_seconds": max_batch_seconds,
     }
     model: Any = job.saved_profile or job.workload
-    if effective is not None and job.plans and model.limits.trainer is None:
+    if effective is not None and job.plans and (model.setup is None or model.setup.framework != "hf"):
         raise InputError("--effective-batch-size is for an hf: model. For another, give --accumulation-steps.")
     if job.saved_profile is not None:
         from preflight.integrations.hf.sizing import with_effective_batch_size
         from preflight.planning.planner import plan
 
-        return plan(corpus, with_effective_batch_size(job.saved_profile, effective), job.memory, **options)
+        return plan(corpus, with_effective_batch_size(model, effective) if effective else model, job.memory, **options)
     if job.device is None or job.workload is None:
         return None
-    if model.limits.trainer is not None:
-        from preflight.integrations.hf.pipeline import run as run_for_trainer
+    from preflight.probing.stages import run
 
-        return run_for_trainer(corpus, model, job.memory, effective_batch_size=effective, **options)
-    from preflight.pipeline import run
-
-    return run(corpus, job.workload, job.device, job.memory, **options)
+    workload = replace(model, effective_batch_size=effective) if effective else model
+    return run(corpus, workload, job.device, job.memory, **options)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from preflight.corpus.columns import Flag
 from preflight.corpus.corpus import Corpus, largest_rows
 from preflight.corpus.records import Features
-from preflight.units import format_seconds, plural
+from preflight.notes import Facts
 
 MAX_IDS = 1000
 EXAMPLES = 3
@@ -18,6 +18,14 @@ EXAMPLES = 3
 SLOW_FACTOR, SLOWEST_TOKENS_PER_SECOND, SLOW_MIN_SECONDS = 6, 0.3, 5.0
 FAST_FACTOR, FASTEST_TOKENS_PER_SECOND, FAST_MIN_TOKENS = 4, 100.0, 8
 
+FLAG_KINDS = {
+    "supervision_outside_cut": Flag.STICKS_OUT,
+    "no_supervision": Flag.NO_SUPERVISION,
+    "several_supervisions": Flag.SEVERAL_SUPERVISIONS,
+    "unknown_pieces": Flag.UNKNOWN_PIECES,
+    "no_text": Flag.NO_TEXT,
+}
+
 
 class Example(Struct, frozen=True):
     id: str
@@ -25,22 +33,14 @@ class Example(Struct, frozen=True):
     tokens: int
     words: int
 
-    def __str__(self) -> str:
-        return self.describe(self.id)
-
-    def describe(self, name: str) -> str:
-        length = "no finite duration" if self.seconds is None else format_seconds(self.seconds)
-        return f"{name} ({length}, {plural(self.words, 'word')})" if self.words else f"{name} ({length})"
-
 
 class Finding(Struct, frozen=True):
     kind: str
     count: int
     seconds: float
-    summary: str  # reads on from "12 cuts: "
-    advice: str
     ids: tuple[str, ...]  # worst first, MAX_IDS at most
     examples: tuple[Example, ...]  # the first few ids, with their sizes
+    facts: Facts = {}
 
 
 def examples_of(corpus: Corpus, rows: np.ndarray) -> tuple[Example, ...]:
@@ -53,13 +53,7 @@ def examples_of(corpus: Corpus, rows: np.ndarray) -> tuple[Example, ...]:
 
 
 def finding(
-    corpus: Corpus,
-    kind: str,
-    chosen: np.ndarray,
-    summary: str,
-    advice: str,
-    score: np.ndarray | None = None,
-    sign: int = 1,
+    corpus: Corpus, kind: str, chosen: np.ndarray, facts: Facts, score: np.ndarray | None = None, sign: int = 1
 ) -> list[Finding]:
     """A finding about the chosen cuts (longest first, unless scored otherwise), or nothing if there are none."""
     count = int(np.count_nonzero(chosen))
@@ -68,44 +62,26 @@ def finding(
     rows = largest_rows(corpus.seconds if score is None else score, chosen, MAX_IDS, sign)
     seconds = float(corpus.seconds.sum(where=chosen & corpus.valid))
     ids = tuple(corpus.ids.take(rows))
-    return [Finding(kind, count, seconds, summary, advice, ids, examples_of(corpus, rows[:EXAMPLES]))]
+    return [Finding(kind, count, seconds, ids, examples_of(corpus, rows[:EXAMPLES]), facts)]
 
 
 def find_faults(corpus: Corpus) -> tuple[Finding, ...]:
-    found = finding(
-        corpus,
-        "invalid_duration",
-        ~corpus.valid,
-        "duration is zero, negative, NaN or infinite" + "".join(f" ({place})" for place in corpus.invalid_places[:1]),
-        "They are left out of the plan. Remove them: one NaN silently turns lhotse's bucketing off.",
-    )
+    found = finding(corpus, "invalid_duration", ~corpus.valid, {"place": next(iter(corpus.invalid_places), None)})
     found += _speaking_rates(corpus)
     found += _flagged(corpus)
     duplicates = np.zeros(len(corpus), bool)
     duplicates[corpus.duplicate_rows] = True
-    found += finding(
-        corpus,
-        "duplicate_id",
-        duplicates,
-        "id already used by an earlier cut",
-        "Make the ids unique: K2SpeechRecognitionDataset rejects a batch that holds one twice.",
-    )
-    found += _odd_formats(
-        corpus,
-        "mixed_sampling_rates",
-        lambda features: f"{features.sampling_rate} Hz" if features.sampling_rate else "",
-        "Resample to one rate; a batch cannot mix them.",
-    )
+    found += finding(corpus, "duplicate_id", duplicates, {})
+    found += _odd_formats(corpus, "mixed_sampling_rates", lambda f: f"{f.sampling_rate} Hz" if f.sampling_rate else "")
     found += _odd_formats(
         corpus,
         "mixed_feature_sizes",
         lambda f: f"{f.num_features} features every {f.frame_shift * 1000:g} ms" if f.num_features else "",
-        "Extract all features with one configuration; a batch cannot mix them.",
     )
     if corpus.refusals:
-        summary = "lhotse itself would refuse " + "; ".join(corpus.refusals[:5])
-        advice = "The figures here are right, but clean the file before training."
-        found.append(Finding("lhotse_refuses", len(corpus.refusals), 0.0, summary, advice, (), ()))
+        found.append(
+            Finding("lhotse_refuses", len(corpus.refusals), 0.0, (), (), {"what": "; ".join(corpus.refusals[:5])})
+        )
     return tuple(found)
 
 
@@ -131,43 +107,19 @@ def _speaking_rates(corpus: Corpus) -> list[Finding]:
     slow, fast, median = mismatched_text(corpus)
     slowest, fastest = plausible_rates(median)
     rates = corpus.tokens_per_second
-    too_short = f"text too short for the audio (under {slowest:.2g} tokens/s, median {median:.3g})"
-    too_long = f"text too long for the audio (over {fastest:.3g} tokens/s, median {median:.3g})"
     return [
-        *finding(corpus, "text_too_short", slow, too_short, "The transcript is probably incomplete.", rates, sign=-1),
-        *finding(corpus, "text_too_long", fast, too_long, "The segment's times are probably wrong.", rates),
+        *finding(corpus, "text_too_short", slow, {"limit": slowest, "median": median}, rates, sign=-1),
+        *finding(corpus, "text_too_long", fast, {"limit": fastest, "median": median}, rates),
     ]
 
 
 def _flagged(corpus: Corpus) -> Iterator[Finding]:
-    faults = [
-        (
-            Flag.STICKS_OUT,
-            "supervision_outside_cut",
-            "a supervision starts before or ends after the cut",
-            "lhotse's validate_for_asr stops training at the first one.",
-        ),
-        (Flag.NO_SUPERVISION, "no_supervision", "no supervision", "Recipes that expect one a cut fail on these."),
-        (
-            Flag.SEVERAL_SUPERVISIONS,
-            "several_supervisions",
-            "several supervisions",
-            "Recipes that expect one a cut need trim_to_supervisions or merge_supervisions.",
-        ),
-        (
-            Flag.UNKNOWN_PIECES,
-            "unknown_pieces",
-            "the tokenizer turns much of the text into unknown pieces",
-            "Check letter case, punctuation and language: real token counts would differ.",
-        ),
-    ]
-    if corpus.has_text:  # otherwise the task is not transcription
-        faults.append((Flag.NO_TEXT, "no_text", "no text", "A missing text breaks lhotse's collation."))
-    for flag, kind, summary, advice in faults:
-        yield from finding(corpus, kind, ((corpus.flags & int(flag)) > 0) & corpus.valid, summary, advice)
+    for kind, flag in FLAG_KINDS.items():
+        if flag != Flag.NO_TEXT or corpus.has_text:  # otherwise the task is not transcription
+            yield from finding(corpus, kind, ((corpus.flags & int(flag)) > 0) & corpus.valid, {})
 
 
-def _odd_formats(corpus: Corpus, kind: str, label_of: Callable[[Features], str], advice: str) -> list[Finding]:
+def _odd_formats(corpus: Corpus, kind: str, label_of: Callable[[Features], str]) -> list[Finding]:
     labels = [label_of(features) for features in corpus.formats]
     if len(set(labels) - {""}) < 2:
         return []
@@ -179,4 +131,4 @@ def _odd_formats(corpus: Corpus, kind: str, label_of: Callable[[Features], str],
         return []
     usual, *others = sorted(counts, key=lambda label: -counts[label])
     odd = np.array([label in others for label in labels])[corpus.format_index]
-    return finding(corpus, kind, odd, f"{', '.join(others[:4])}, while most cuts have {usual}", advice)
+    return finding(corpus, kind, odd, {"odd": ", ".join(others[:4]), "usual": usual})

@@ -1,1 +1,42 @@
-"""What depends on one framework or another. Each module imports only its own."""
+"""All that is particular to one framework is in its folder here. This table is the only place that lists them."""
+
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+from preflight.corpus.corpus import Corpus
+from preflight.corpus.formats.datasets import is_dataset
+from preflight.corpus.scanner import scan
+from preflight.corpus.tokenizers import tokenizer_for
+from preflight.planning.plan import Plan
+from preflight.report.advice import Advice
+
+
+class Framework(NamedTuple):
+    """Names inside the framework's folder, which is imported only when it is used."""
+
+    workload: str  # a function of what follows the prefix in --model
+    advice: str  # a subclass of Advice
+    scan_dataset: str | None = None  # a function that measures a dataset's rows as the model will see them
+
+
+FRAMEWORKS = {
+    "icefall": Framework("recipe:recipe_workload", "advice:RecipeAdvice"),
+    "hf": Framework("workload:hf_workload", "advice:TrainerAdvice", "datasets:scan_for"),
+}
+
+
+def supplied(framework: str | None, part: str) -> Any:
+    name = getattr(FRAMEWORKS.get(framework or ""), part, None)
+    return name and resolve_name(f"{__name__}.{framework}.{name}")
+
+
+def advice_for(plan: Plan, plan_path: str | None = None) -> Advice:
+    return (supplied(plan.profile.framework, "advice") or Advice)(plan, plan_path)
+
+
+def scan_for(plan: Plan, data: object, tokenizer: object) -> Corpus:
+    if isinstance(data, Corpus):
+        return data
+    if is_dataset(data) and (scan_dataset := supplied(plan.profile.framework, "scan_dataset")):
+        return scan_dataset(plan, data, tokenizer)
+    return scan(data, tokenizer=tokenizer_for(plan.token_unit, tokenizer, "The plan"))

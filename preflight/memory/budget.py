@@ -13,7 +13,7 @@ NCCL_BYTES = 1 * GiB  # allowed for when calibration ran outside a process group
 
 
 class Deduction(Struct, frozen=True):
-    name: str
+    kind: str
     bytes: Count
 
 
@@ -25,6 +25,11 @@ class Budget(Struct, frozen=True, kw_only=True):
     allocator: Allocator
     holders: tuple[Holder, ...] = ()
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether other processes hold a part of the GPU."""
+        return any(item.kind == "other_processes" for item in self.deductions)
+
 
 def budget_for(
     device: Device,
@@ -35,29 +40,29 @@ def budget_for(
 ) -> Budget:
     card = parse_bytes(memory) if memory is not None else device.memory_bytes or device.total_bytes
     if world_size is None:
-        world_size = max(device.world_size, model.recipe.world_size if model.recipe else 1)
+        world_size = max(device.world_size, model.loaders.world_size)
     if world_size < 1:
         raise InputError(f"world_size is {world_size}, expected the number of GPUs that train together.")
     allocator = allocator or device.allocator
     taken: dict[str, int] = {}
     if device.kind == "cuda":
         if card <= device.total_bytes:  # a larger size means another card, which those processes are not on
-            taken["other processes"] = card - (device.total_bytes - device.others_bytes)
-        taken["CUDA context" + " and NCCL" * (device.world_size > 1)] = device.context_bytes
+            taken["other_processes"] = card - (device.total_bytes - device.others_bytes)
+        taken["cuda_context" + "_and_nccl" * (device.world_size > 1)] = device.context_bytes
         if world_size > 1 and device.world_size == 1:
-            taken["NCCL"] = NCCL_BYTES
+            taken["nccl"] = NCCL_BYTES
         left = card - sum(max(size, 0) for size in taken.values())
         taken["fragmentation"] = int(left * FRAGMENTATION[allocator])
     if world_size > 1 and not model.buckets_measured:
-        taken["DDP buckets"] = model.gradient_bytes
+        taken["ddp_buckets"] = model.gradient_bytes
     if model.accumulation_steps > 1:
-        taken["accumulated gradients"] = model.gradient_bytes
-    deductions = tuple(Deduction(name, size) for name, size in taken.items() if size > 0)
+        taken["accumulated_gradients"] = model.gradient_bytes
+    deductions = tuple(Deduction(kind, size) for kind, size in taken.items() if size > 0)
     return Budget(
         card_bytes=card,
         deductions=deductions,
         usable_bytes=card - sum(deduction.bytes for deduction in deductions),
         world_size=world_size,
         allocator=allocator,
-        holders=device.holders if taken.get("other processes", 0) > 0 else (),
+        holders=device.holders if taken.get("other_processes", 0) > 0 else (),
     )

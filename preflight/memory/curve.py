@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from msgspec import Meta, Struct, structs
+from numpy.typing import ArrayLike
 
 from preflight.memory.shape import GROWS_WITH_CUTS, TERMS, Amount, Count, PositiveAmount, PositiveCount, Shape, terms
 
@@ -46,16 +47,16 @@ class Curve(Struct, frozen=True, kw_only=True):
     failures: tuple[Measurement, ...] = ()  # ran out of memory, and need at least their bytes
     term_caps: Coefficients | None = None  # where steps fail for a reason other than memory
 
-    def mean_bytes(self, cuts: Any, seconds: Any, tokens: Any) -> Any:
+    def mean_bytes(self, cuts: ArrayLike, seconds: ArrayLike, tokens: ArrayLike) -> np.ndarray:
         return self.resident_bytes + self._step_bytes(self.pieces, cuts, seconds, tokens)
 
-    def upper_bytes(self, cuts: Any, seconds: Any, tokens: Any) -> Any:
+    def upper_bytes(self, cuts: ArrayLike, seconds: ArrayLike, tokens: ArrayLike) -> np.ndarray:
         return self.resident_bytes + self._step_bytes(self.upper_pieces, cuts, seconds, tokens)
 
-    def step_seconds(self, cuts: Any, seconds: Any, tokens: Any) -> Any:
+    def step_seconds(self, cuts: ArrayLike, seconds: ArrayLike, tokens: ArrayLike) -> np.ndarray:
         return terms(cuts, seconds, tokens) @ np.array(self.timing)
 
-    def capacity(self, seconds: Any, tokens: Any, budget_bytes: float) -> Any:
+    def capacity(self, seconds: ArrayLike, tokens: ArrayLike, budget_bytes: float) -> np.ndarray:
         """The most cuts of this size whose upper bound is within the budget; 0 if not even one is."""
         fixed, per_cut, growth = self._linear_in_cuts(self.upper_pieces, seconds, tokens)
         room = (budget_bytes - self.resident_bytes) / growth
@@ -81,13 +82,15 @@ class Curve(Struct, frozen=True, kw_only=True):
         parts = np.array(self.pieces) * shape.terms
         return dict(zip(TERMS, parts[parts.sum(axis=1).argmax()].tolist()))
 
-    def _step_bytes(self, pieces: Sequence[Coefficients], cuts: Any, seconds: Any, tokens: Any) -> Any:
+    def _step_bytes(
+        self, pieces: Sequence[Coefficients], cuts: ArrayLike, seconds: ArrayLike, tokens: ArrayLike
+    ) -> np.ndarray:
         fixed, per_cut, growth = self._linear_in_cuts(pieces, seconds, tokens)
         known = np.minimum(cuts, self.probed.max_cuts)
-        return (fixed + known[..., None] * per_cut).max(axis=-1) * growth * (cuts / known)
+        return (fixed + known[..., None] * per_cut).max(axis=-1) * growth * np.divide(cuts, known)
 
     def _linear_in_cuts(
-        self, pieces: Sequence[Coefficients], seconds: Any, tokens: Any
+        self, pieces: Sequence[Coefficients], seconds: ArrayLike, tokens: ArrayLike
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         probed = self.probed
         # Text where no probe had any is scaled as if the probes had one token.
@@ -101,7 +104,7 @@ class Curve(Struct, frozen=True, kw_only=True):
         return fixed, per_cut, np.asarray(np.maximum(beyond, 1) ** 2)
 
 
-def cuts_under_caps(caps: np.ndarray, seconds: Any, tokens: Any) -> Any:
+def cuts_under_caps(caps: np.ndarray, seconds: ArrayLike, tokens: ArrayLike) -> np.ndarray:
     """The most cuts for which no term passes its cap."""
     one = terms(1, seconds, tokens)
     with np.errstate(divide="ignore", invalid="ignore"):

@@ -148,7 +148,7 @@ def _raise_over(pieces: np.ndarray, design: np.ndarray, values: np.ndarray) -> n
     return raised
 
 
-class Evidence:
+class ProvenBound:
     """The most that a shape can cost, given the shapes already run.
 
     Every piece of the true cost is a non-negative sum of terms, and is at most the peak at each measured shape. So

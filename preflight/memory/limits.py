@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 from msgspec import Struct, structs
 
 from preflight.errors import InputError
-from preflight.integrations.hf.setup import TrainerSetup
 from preflight.memory.shape import Amount, PositiveAmount, PositiveCount
 
 ROUND_HALF_UP = 0.500001  # as lhotse counts frames, though 1.005 * 100 is a little under 100.5
+Seconds = TypeVar("Seconds", float, np.ndarray)  # of one cut, or a column
 
 
 class FrameRule(Struct, frozen=True, kw_only=True):
@@ -26,15 +27,18 @@ class FrameRule(Struct, frozen=True, kw_only=True):
     stride: PositiveCount = 1
     count_repeats: bool = False  # CTC needs one more frame between equal neighbours
 
-    def frames(self, seconds: Any) -> Any:
+    def frames(self, seconds: Seconds) -> Seconds:
         return ((seconds * self.rate + ROUND_HALF_UP) // 1 - self.offset) // self.stride
 
-    def allows(self, seconds: Any, tokens: Any, repeats: Any) -> Any:
+    def allows(self, seconds: Seconds, tokens: int | np.ndarray, repeats: int | np.ndarray) -> Any:
         return (tokens + repeats if self.count_repeats else tokens) <= self.frames(seconds)
 
 
 class Limits(Struct, frozen=True, kw_only=True):
-    """Limits of the model, and what happens to a cut between the sampler and the model. All are inclusive."""
+    """Limits of the model, and what happens to a cut between the sampler and the model. All are inclusive.
+
+    >>> whisper = preflight.Limits(max_cut_seconds=30, pads_to_seconds=30, max_tokens=448)
+    """
 
     min_cut_seconds: Amount = 0.0
     max_cut_seconds: PositiveAmount | None = None
@@ -45,7 +49,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     longest_factor: PositiveAmount = 1.0  # transforms can multiply a cut's length by this much...
     shortest_factor: PositiveAmount = 1.0  # ...or by this little...
     extra_seconds: Amount = 0.0  # ...and then add this
-    trainer: TrainerSetup | None = None  # set where a Hugging Face Trainer makes the batches
+    min_eval_seconds: Amount | None = None  # where validation takes shorter cuts than training
 
     def __post_init__(self) -> None:
         if not 0 < self.shortest_factor <= 1 <= self.longest_factor < 1e6 or not self.extra_seconds >= 0:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
+import msgspec
 from msgspec import Struct, structs
 
 from preflight import files
-from preflight.errors import ProfileMismatch
-from preflight.integrations.hf.setup import Remedy
+from preflight.errors import InputError, ProfileMismatch
 from preflight.memory.curve import Curve
 from preflight.memory.limits import Limits
-from preflight.memory.shape import Count, PositiveCount
+from preflight.memory.shape import Amount, Count, PositiveCount, Shape
+from preflight.notes import Note
 from preflight.token_unit import TokenUnit
 
 Allocator = Literal["default", "expandable_segments"]
+Values = TypeVar("Values")
 
 
 class Holder(Struct, frozen=True):
@@ -39,14 +41,39 @@ class Device(Struct, frozen=True, kw_only=True):
     world_size: PositiveCount = 1  # of the process group that it was measured in
 
 
-class Recipe(Struct, frozen=True, kw_only=True):
-    """The icefall recipe that a model came from, so that the report can print its command."""
+class Loaders(Struct, frozen=True, kw_only=True):
+    """How the training script samples, as far as the workload knows."""
 
-    script: str
-    flags: tuple[str, ...] = ()  # the user's, without those that the plan sets
-    sampler_flags: tuple[str, ...] = ()  # which of level 1's flags the recipe has
-    bucketing: bool = True  # or the flags choose a SimpleCutSampler
     world_size: PositiveCount = 1
+    bucketing: bool = True  # or it trains with a SimpleCutSampler
+    dev_buckets: PositiveCount = 10  # it validates with training's max_duration and this many buckets
+
+
+class Setup(Struct, frozen=True):
+    """What a framework keeps with a profile, to give its own advice. Only its integration reads ``values``."""
+
+    framework: str
+    values: dict[str, Any]
+
+    def read(self, kind: type[Values]) -> Values:
+        try:
+            return msgspec.convert(self.values, kind)
+        except msgspec.ValidationError as error:
+            raise InputError(f"The profile's {self.framework} setup is damaged: {error}. Calibrate again.") from None
+
+    @staticmethod
+    def of(framework: str, values: Struct) -> Setup:
+        return Setup(framework, msgspec.json.decode(msgspec.json.encode(values)))
+
+
+class Remedy(Struct, frozen=True):
+    """A change of setup, and the largest batch that was found to fit with it."""
+
+    name: str
+    clip: Shape
+    batch_size: Count
+    clips_per_second: Amount = 0.0
+    failure: str | None = None  # why it could not be measured
 
 
 class Model(Struct, frozen=True, kw_only=True):
@@ -59,7 +86,7 @@ class Model(Struct, frozen=True, kw_only=True):
     accumulation_steps: PositiveCount = 1
     buckets_measured: bool = False  # DDP's gradient buckets are part of the measurements
     is_stand_in: bool = False  # the user named no model
-    recipe: Recipe | None = None
+    loaders: Loaders = Loaders()
 
 
 class Profile(Struct, frozen=True, kw_only=True):
@@ -73,8 +100,9 @@ class Profile(Struct, frozen=True, kw_only=True):
     device: Device
     steps: Count = 0  # run to measure it
     ooms: Count = 0  # provoked on the way
-    notes: tuple[str, ...] = ()
-    remedies: tuple[Remedy, ...] | None = None  # measured for a Trainer when little fits
+    notes: tuple[Note, ...] = ()
+    setup: Setup | None = None
+    remedies: tuple[Remedy, ...] | None = None  # measured when little fits
 
     def __repr__(self) -> str:
         return f"Profile({self.model.name} on {self.device.name}, {self.steps} steps)"
@@ -84,14 +112,18 @@ class Profile(Struct, frozen=True, kw_only=True):
 
         return profile_html(self)
 
+    @property
+    def framework(self) -> str | None:
+        return self.setup.framework if self.setup else None
+
     def for_validation(self) -> Profile:
         """The profile of a validation step; a training step stands in for it where none was measured.
 
         Too few frames for a transcript spoil a loss but crash nothing, so they never shrink a dev set.
         """
         limits = structs.replace(self.limits, frames=None)
-        if limits.trainer is not None and self.validation is not None:
-            limits = structs.replace(limits, min_cut_seconds=limits.trainer.min_eval_seconds)
+        if limits.min_eval_seconds is not None and self.validation is not None:
+            limits = structs.replace(limits, min_cut_seconds=limits.min_eval_seconds)
         return structs.replace(self, train=self.validation or self.train, validation=None, limits=limits)
 
     def require_model(self, fingerprint: str, name: str) -> None:

@@ -1,9 +1,10 @@
 """The padded shape of a batch, and the terms that memory grows with."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from msgspec import Meta, Struct
+from numpy.typing import ArrayLike
 
 from preflight.units import format_seconds
 
@@ -33,7 +34,7 @@ class Shape(Struct, frozen=True, order=True):
         return terms(self.cuts, self.seconds, self.tokens)
 
 
-def terms(cuts: Any, seconds: Any, tokens: Any) -> np.ndarray:
+def terms(cuts: ArrayLike, seconds: ArrayLike, tokens: ArrayLike) -> np.ndarray:
     """The value of each of TERMS, along a new last axis."""
     b, t, u = np.broadcast_arrays(*(np.asarray(value, np.float64) for value in (cuts, seconds, tokens)))
     return np.stack([np.ones_like(b), b, b * t, b * t * t, t * t, b * u, b * u * u, b * t * u], axis=-1)

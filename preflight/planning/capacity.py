@@ -1,9 +1,9 @@
 """How many cuts of a size one batch may hold."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from preflight.memory.budget import Budget
 from preflight.memory.profile import Profile
@@ -15,12 +15,12 @@ class Capacity:
     budget: Budget
     max_batch_seconds: float | None = None  # the user's cap on padded audio
 
-    def by_memory(self, seconds: Any, tokens: Any) -> Any:
+    def by_memory(self, seconds: ArrayLike, tokens: ArrayLike) -> np.ndarray:
         cuts = self.profile.train.capacity(seconds, tokens, self.budget.usable_bytes)
         ceiling = self.profile.limits.max_cuts
         return cuts if ceiling is None else np.minimum(cuts, ceiling)
 
-    def __call__(self, seconds: Any, tokens: Any) -> Any:
+    def __call__(self, seconds: ArrayLike, tokens: ArrayLike) -> np.ndarray:
         cuts = self.by_memory(seconds, tokens)
         if self.max_batch_seconds is None:
             return cuts

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from preflight.corpus.columns import MAX_VALID_SECONDS
 from preflight.errors import NothingFits
+from preflight.planning import keep
 from preflight.planning.capacity import Capacity
 from preflight.planning.plan import Plan
 from preflight.units import format_bytes
@@ -17,7 +18,6 @@ class Placement:
     are in none of them but fit alone."""
 
     def __init__(self, plan: Plan, capacity: Capacity) -> None:
-        self._capacity = capacity
         self._seconds = [bucket.max_seconds for bucket in plan.buckets]
         self._tokens = [bucket.max_tokens for bucket in plan.buckets]
         fitting = capacity(self._seconds, self._tokens).tolist()
@@ -29,28 +29,26 @@ class Placement:
                 f"No bucket of the plan fits in the {format_bytes(budget.usable_bytes)} left here with "
                 f"{budget.world_size} ranks. Plan again with world_size={budget.world_size}."
             )
-        limits, request = plan.profile.limits.for_manifest(), plan.request
-        self._frames = limits.frames
-        self._shortest = max(limits.min_cut_seconds, request.min_cut_seconds or 0, math.ulp(0))
-        longest = (limits.max_cut_seconds, request.max_cut_seconds, math.nextafter(MAX_VALID_SECONDS, 0))
-        self._longest = min(limit for limit in longest if limit is not None)
-        self._most_tokens = limits.max_tokens or math.inf
-        self.identity = (self._seconds, self._tokens, self.sizes, self._usable, self._shortest, self._longest, limits)
+        request, rule = plan.request, plan.keep
+        self._faults = [
+            *keep.outside_request(request.min_cut_seconds, request.max_cut_seconds),
+            *keep.outside_model(plan.profile.limits),
+            *[keep.past_length_limit(math.nextafter(rule.max_cut_seconds, math.inf))] * rule.gives_up_longer,
+        ]
+        self._over_budget = keep.over_budget(capacity)
+        self._counts_repeats = rule.frames is not None and rule.frames.count_repeats
+        limits = [(fault.kind, *(float(fact or 0) for fact in fault.facts.values())) for fault in self._faults]
+        self.identity = (self._seconds, self._tokens, self.sizes, self._usable, limits)
 
     def place(self, seconds: float, tokens: Sequence[Hashable]) -> int | None:
         """The bucket's number, or None for a cut that cannot be trained on."""
-        count, frames = len(tokens), self._frames
-        if frames is not None and 0 < seconds < MAX_VALID_SECONDS and not frames.allows(seconds, count, count):
-            repeats = sum(map(operator.eq, tokens, tokens[1:]))  # counted only where they can matter
-            if not frames.allows(seconds, count, repeats):
-                return None
-        return self.place_size(seconds, count)
+        repeats = sum(map(operator.eq, tokens, tokens[1:])) if self._counts_repeats else 0
+        return self.place_size(keep.Sizes(seconds, len(tokens), repeats))
 
-    def place_size(self, seconds: float, tokens: int) -> int | None:
-        """As :meth:`place`, for a cut that is known to have the frames for its tokens."""
-        if not self._shortest <= seconds <= self._longest or tokens > self._most_tokens:
+    def place_size(self, cut: keep.Sizes) -> int | None:
+        if not 0 < cut.seconds < MAX_VALID_SECONDS or any(fault.found_in(cut) for fault in self._faults):
             return None
-        for number in range(bisect_left(self._seconds, seconds), len(self._seconds)):
-            if tokens <= self._tokens[number] and self._usable[number]:
+        for number in range(bisect_left(self._seconds, cut.seconds), len(self._seconds)):
+            if cut.tokens <= self._tokens[number] and self._usable[number]:
                 return number
-        return len(self._seconds) if self._capacity.by_memory(seconds, tokens) else None
+        return None if self._over_budget.found_in(cut) else len(self._seconds)

@@ -9,17 +9,22 @@ from msgspec import Meta, Struct
 from preflight import files
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.findings import Finding
-from preflight.integrations.hf import sizing as trainer
 from preflight.memory.budget import Budget
 from preflight.memory.profile import Profile
 from preflight.memory.shape import Amount, Count, PositiveAmount, Shape
+from preflight.notes import Note
 from preflight.planning.buckets import Bucket
 from preflight.planning.forecast import Forecast
 from preflight.planning.keep import KeepRule
-from preflight.planning.stock import StockLevel
+from preflight.planning.lhotse_settings import SafeSettings
 from preflight.token_unit import TokenUnit
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from lhotse.cut import Cut
+
+    from preflight.integrations.hf.sizing import TrainerAnswer
     from preflight.samplers.batch_sampler import PlanBatchSampler
     from preflight.samplers.cut_sampler import PlanSampler
 
@@ -32,7 +37,7 @@ class Request(Struct, frozen=True, kw_only=True):
     max_batch_seconds: PositiveAmount | None = None
 
 
-class Price(Struct, frozen=True):
+class TighterLimits(Struct, frozen=True):
     """What tighter length limits would lose, and the audio a step that levels 1 and 3 would then give."""
 
     min_cut_seconds: float
@@ -43,8 +48,19 @@ class Price(Struct, frozen=True):
     sampler_audio_per_step_seconds: float
 
 
-class Plan(Struct, frozen=True, kw_only=True, dict=True):
-    """What :func:`preflight.plan` returns."""
+class PlannedData(files.Unsaved):
+    """What a plan was made for, so that it can be drawn, and shrunk by ``confirm``."""
+
+    def __init__(self, corpus: Corpus | None = None) -> None:
+        self.corpus = corpus
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """What :func:`preflight.plan` returns.
+
+    >>> plan.to_file("plan.json")
+    >>> sampler = preflight.Plan.from_file("plan.json").sampler(cuts)
+    """
 
     profile: Profile
     budget: Budget
@@ -54,14 +70,15 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     kept_seconds: Amount
     dropped: tuple[Finding, ...]
     repairable_seconds: Amount  # of the dropped audio, what preflight fix could keep
-    flags: StockLevel | None  # level 1; None when no value of the flags is safe
-    arguments: StockLevel  # level 2
+    flags: SafeSettings | None  # level 1; None when no value of the flags is safe
+    arguments: SafeSettings  # level 2
     buckets: Annotated[tuple[Bucket, ...], Meta(min_length=1)]  # level 3
     forecast: Forecast  # of level 3
-    prices: tuple[Price, ...]
+    prices: tuple[TighterLimits, ...]
     validation: Plan | None = None  # its level 1 is the recipe's validation sampler under this plan's flags
     confirmed: bool = False
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
+    data: PlannedData = PlannedData()
 
     def __repr__(self) -> str:
         state = "confirmed" if self.confirmed else "not confirmed"
@@ -71,14 +88,15 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
         )
 
     def _repr_html_(self) -> str:
+        from preflight.integrations import advice_for
         from preflight.report.html import plan_html
 
-        return plan_html(self)
+        return plan_html(advice_for(self))
 
     @property
     def corpus(self) -> Corpus | None:
         """What it was planned for; None once it has been through a file."""
-        return vars(self).get("corpus")
+        return self.data.corpus
 
     @property
     def min_cut_seconds(self) -> float:
@@ -108,8 +126,7 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     def corners(self) -> tuple[Shape, ...]:
         """The worst shapes of all three levels. Every batch is within one of them."""
         stock = [shape for level in (self.flags, self.arguments) if level for shape in level.corners]
-        fixed = trainer.worst_batches(self) if self.profile.limits.trainer else ()
-        return tuple(dict.fromkeys([*(bucket.shape for bucket in self.buckets), *stock, *fixed]))
+        return tuple(dict.fromkeys([*(bucket.shape for bucket in self.buckets), *stock]))
 
     @property
     def extrapolates(self) -> bool:
@@ -118,12 +135,12 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
 
     def sampler(
         self,
-        cuts: Any,
+        cuts: Iterable[Cut],
         shuffle: bool = True,
-        seed: Any = 0,
+        seed: int | str = 0,
         world_size: int | None = None,
         rank: int | None = None,
-        tokenizer: Any = None,
+        tokenizer: object = None,
         max_batch_seconds: float | None = None,
     ) -> PlanSampler:
         """Level 3, as a lhotse sampler. Pass the cuts unfiltered: it skips those that the plan drops.
@@ -138,33 +155,27 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
 
     def batch_sampler(
         self,
-        dataset: Any,
+        dataset: object,
         shuffle: bool = True,
         seed: int = 0,
         world_size: int | None = None,
         rank: int | None = None,
-        tokenizer: Any = None,
+        tokenizer: object = None,
     ) -> PlanBatchSampler:
         """Level 3, for ``DataLoader(dataset, batch_sampler=...)``.
 
         :param dataset: anything that :func:`preflight.scan` reads, or its corpus, with rows in the dataset's order.
         """
-        from preflight.corpus.formats.datasets import is_dataset
-        from preflight.corpus.scanner import scan
-        from preflight.corpus.tokenizers import tokenizer_for
+        from preflight.integrations import scan_for
         from preflight.samplers.batch_sampler import PlanBatchSampler
 
-        if self.profile.limits.trainer and is_dataset(dataset):
-            from preflight.integrations.hf.datasets import scan_for
+        return PlanBatchSampler(self, scan_for(self, dataset, tokenizer), shuffle, seed, world_size, rank)
 
-            dataset = scan_for(self, dataset, tokenizer)
-        elif not isinstance(dataset, Corpus):
-            dataset = scan(dataset, tokenizer=tokenizer_for(self.token_unit, tokenizer, "The plan"))
-        return PlanBatchSampler(self, dataset, shuffle, seed, world_size, rank)
-
-    def for_trainer(self) -> trainer.TrainerAnswer:
+    def for_trainer(self) -> TrainerAnswer:
         """For a Hugging Face model: ``.arguments`` for ``TrainingArguments``, and the figures behind them."""
-        return trainer.answer(self)
+        from preflight.integrations.hf.sizing import answer
+
+        return answer(self)
 
     def for_nemo(self) -> dict[str, Any]:
         """Level 3, as settings to merge into a NeMo configuration."""

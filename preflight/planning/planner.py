@@ -6,18 +6,19 @@ import numpy as np
 from msgspec import structs
 
 from preflight.corpus.corpus import Corpus
-from preflight.errors import InputError, NothingFits
+from preflight.errors import InputError
 from preflight.memory.budget import budget_for
 from preflight.memory.profile import Profile
-from preflight.planning import stock
+from preflight.notes import Note
+from preflight.planning import lhotse_settings as settings
 from preflight.planning.buckets import BucketSearch
 from preflight.planning.capacity import Capacity
 from preflight.planning.keep import KeepRule
 from preflight.planning.lengths import Lengths, estimate_bins, first_seconds
-from preflight.planning.plan import Plan, Price, Request
-from preflight.planning.selection import Selection, nothing_fits
+from preflight.planning.nothing_fits import OverBudget
+from preflight.planning.plan import Plan, PlannedData, Request, TighterLimits
+from preflight.planning.selection import Selection
 
-RECIPE_DEV_BUCKETS = 10  # recipes validate with lhotse's default
 ROUND_LIMITS = (600, 300, 120, 60, 40, 30, 20, 15, 10, 8, 6, 4)
 PRICED_LIMITS = 5
 USUAL_MIN_SECONDS, USUAL_MAX_SECONDS = 1.0, 20.0  # the recipes' habit
@@ -36,6 +37,8 @@ def plan(
 ) -> Plan:
     """The largest batches that the profile says will fit. :func:`preflight.confirm` then runs the worst of them.
 
+    >>> larger = preflight.plan(corpus, profile, "48MiB", max_cut_seconds=20)
+
     :param memory: the card's size before deductions, such as ``"24GiB"``. Default: as the profile was measured.
     :param dev: the validation corpus; it gets a plan of its own, ``plan.validation``.
     :param min_cut_seconds: and ``max_cut_seconds``; by default every cut that can be trained on is kept.
@@ -51,16 +54,11 @@ def plan(
     budget = budget_for(profile.device, profile.model, memory, world_size)
     training = _Planner(corpus, Capacity(profile, budget, max_batch_seconds), request)
     if dev is None:
-        result = training.plan(np.inf)
-    else:
-        validation = _Planner(dev, Capacity(profile.for_validation(), budget), Request(), is_dev=True)
-        result = training.plan(validation.most_duration())
-        dev_plan = validation.plan(result.max_duration or 0)
-        dev_plan.__dict__["corpus"] = dev
-        notes = [] if profile.validation else ["No validation step was measured; it is sized as a training step."]
-        result = structs.replace(result, validation=dev_plan, notes=(*result.notes, *notes))
-    result.__dict__["corpus"] = corpus  # so that confirm can plan again; never saved
-    return result
+        return training.plan(np.inf)
+    validation = _Planner(dev, Capacity(profile.for_validation(), budget), Request(), is_dev=True)
+    result = training.plan(validation.most_duration())
+    notes = [] if profile.validation else [Note("no_validation_step")]
+    return structs.replace(result, validation=validation.plan(result.max_duration or 0), notes=(*result.notes, *notes))
 
 
 def replan(old: Plan, profile: Profile, corpus: Corpus, dev: Corpus | None) -> Plan:
@@ -90,20 +88,21 @@ class _Planner:
         shortest = corpus.seconds.min(where=selection.kept, initial=np.inf)
         fewest = corpus.tokens.min(where=selection.kept & (corpus.seconds == shortest), initial=2**31 - 1)
         if not selection.for_card(capacity).kept.any():
-            error = nothing_fits(profile.model, capacity.budget, profile.train.upper_bytes(1, shortest, fewest))
-            raise NothingFits(f"Validation: {error}") if is_dev else error
+            raise OverBudget(
+                profile.model, capacity.budget, float(profile.train.upper_bytes(1, shortest, fewest)), is_dev
+            )
         self.keep = keep = selection.rule(capacity)
 
-        first = first_seconds(corpus, selection.kept, stock.FIRST_CUTS)
-        self.geometric_bins = stock.geometric_bins(first, keep)
+        first = first_seconds(corpus, selection.kept, settings.FIRST_CUTS)
+        self.geometric_bins = settings.geometric_bins(first, keep)
         if is_dev:
-            count = min(RECIPE_DEV_BUCKETS, len(first))
+            count = min(profile.model.loaders.dev_buckets, len(first))
             self.bins = {count: estimate_bins(first, count)} if count > 1 else {}
             self.tighter = {}
         else:
-            self.bins = stock.estimated_bins(first)
+            self.bins = settings.estimated_bins(first)
             self.tighter = {
-                limits: stock.estimated_bins(first_seconds(corpus, selection.kept, stock.FIRST_CUTS, *limits))
+                limits: settings.estimated_bins(first_seconds(corpus, selection.kept, settings.FIRST_CUTS, *limits))
                 for limits in _worth_pricing(first, keep)
             }
         bin_sets = [*self.geometric_bins, *self.bins.values(), *chain(*map(dict.values, self.tighter.values()))]
@@ -118,15 +117,16 @@ class _Planner:
     def most_duration(self) -> float:
         """The largest ``max_duration`` at which a recipe can validate on this corpus."""
         return min(
-            (stock.safe_for_validation(self.lengths, self.capacity, bins) for bins in self.bins.values()),
+            (settings.safe_for_validation(self.lengths, self.capacity, bins) for bins in self.bins.values()),
             default=np.inf,
         )
 
-    def _flags(self, lengths: Lengths, bins: dict[int, stock.Bins], most_duration: float) -> stock.StockLevel | None:
-        recipe = self.capacity.profile.model.recipe
-        if recipe is not None and not recipe.bucketing:
-            return stock.strict_flags(lengths, self.capacity, self.keep, most_duration)
-        return stock.best_flags(lengths, self.capacity, self.keep, bins, most_duration)
+    def _flags(
+        self, lengths: Lengths, bins: dict[int, settings.Bins], most_duration: float
+    ) -> settings.SafeSettings | None:
+        if not self.capacity.profile.model.loaders.bucketing:
+            return settings.strict_flags(lengths, self.capacity, self.keep, most_duration)
+        return settings.best_flags(lengths, self.capacity, self.keep, bins, most_duration)
 
     def plan(self, most_duration: float) -> Plan:
         lengths, capacity, keep = self.lengths, self.capacity, self.keep
@@ -134,11 +134,11 @@ class _Planner:
         buckets, outlook = search.best()
         notes = []
         if self.is_dev:
-            flags = stock.validation_flags(lengths, capacity, keep, self.bins, most_duration)
+            flags = settings.validation_flags(lengths, capacity, keep, self.bins, most_duration)
         else:
             flags = self._flags(lengths, self.bins, most_duration)
             if flags is not None and flags.settings.max_duration == most_duration:
-                notes.append("The dev set, not training, limits --max-duration: recipes use one value for both.")
+                notes.append(Note("dev_limits_max_duration"))
         prices = []
         for (low, high), bins in self.tighter.items():
             left = lengths.within(low, high)
@@ -146,7 +146,7 @@ class _Planner:
             lost = len(lengths.ordered) - len(left.ordered), float(lengths.ordered.sum() - left.ordered.sum())
             flags_audio = level.forecast.audio_per_step_seconds if level else None
             # Short cuts cost level 3 next to nothing, so its figure is that of the maximum alone.
-            prices.append(Price(low, high, *lost, flags_audio, search.best(high)[1].audio_per_step_seconds))
+            prices.append(TighterLimits(low, high, *lost, flags_audio, search.best(high)[1].audio_per_step_seconds))
         return Plan(
             profile=capacity.profile,
             budget=capacity.budget,
@@ -157,9 +157,10 @@ class _Planner:
             dropped=tuple(self.selection.dropped),
             repairable_seconds=self.selection.repairable_seconds,
             flags=flags,
-            arguments=stock.best_arguments(lengths, capacity, keep, [*self.geometric_bins, *self.bins.values()]),
+            arguments=settings.best_arguments(lengths, capacity, keep, [*self.geometric_bins, *self.bins.values()]),
             buckets=buckets,
             forecast=outlook,
             prices=tuple(prices),
             notes=tuple(notes),
+            data=PlannedData(self.corpus),
         )

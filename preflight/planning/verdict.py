@@ -11,14 +11,16 @@ from preflight.corpus.corpus import Corpus, largest_rows
 from preflight.corpus.findings import MAX_IDS, Example, Finding, examples_of
 from preflight.errors import InputError
 from preflight.memory.budget import Budget, budget_for
-from preflight.memory.profile import Profile
+from preflight.memory.profile import Loaders, Profile
 from preflight.memory.shape import Shape
+from preflight.notes import Note
 from preflight.planning.capacity import Capacity
 from preflight.planning.envelope import Envelope, merges_leftovers
 from preflight.planning.forecast import peak_bytes
 from preflight.planning.keep import KeepRule
 from preflight.planning.lengths import Lengths, estimate_bins, first_seconds
-from preflight.planning.selection import Selection, nothing_fits
+from preflight.planning.nothing_fits import OverBudget
+from preflight.planning.selection import Selection
 from preflight.planning.settings import SamplerSettings
 
 # Cuts with these findings stop training, whatever the batch.
@@ -73,7 +75,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     replay: Replay | None = None
     validation: Verdict | None = None
     confirmed: bool = False  # its worst shapes were run
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
 
     def __repr__(self) -> str:
         return f"Verdict({'safe' if self.safe else 'unsafe'}, worst batch {self.worst.shape})"
@@ -108,18 +110,18 @@ def judge(
     if not selection.kept.any():
         shortest = largest_rows(corpus.seconds, sampled, 1, sign=-1)[0]
         needed = profile.train.upper_bytes(1, corpus.seconds[shortest], corpus.tokens[shortest])
-        raise nothing_fits(profile.model, capacity.budget, needed)
+        raise OverBudget(profile.model, capacity.budget, float(needed))
     fatal = any(found.kind in FATAL_KINDS for found in selection.dropped)
     keep = selection.rule(capacity)
 
     envelope = _envelope(corpus, sampled, capacity, settings)
     corners = envelope.corners(settings)
-    fits = [shape.cuts <= max(capacity.by_memory(shape.seconds, shape.tokens), 1) for shape in corners]
+    fits = [shape.cuts <= max(int(capacity.by_memory(shape.seconds, shape.tokens)), 1) for shape in corners]
     safe = all(fits) and not fatal
 
     validation = None
     if dev is not None:
-        dev_settings = dev_settings or _recipe_validation(settings, dev)
+        dev_settings = dev_settings or _dev_settings(settings, profile.model.loaders, dev)
         validation = judge(dev, profile.for_validation(), dev_settings, memory)
 
     # Without a fatal cut the user's filter stays as it is, and so do the bins.
@@ -139,9 +141,9 @@ def judge(
     never_filled = envelope.never_filled(settings) & settings.drop_last & (not settings.is_strict)
     never_sampled = len(corpus) - sampled.sum() + (envelope.spans.stop - envelope.spans.first)[never_filled].sum()
     lost = envelope.lost_share(settings)
-    notes = _notes(corpus, envelope, settings)
+    notes = [] if corpus.valid.all() else [Note("invalid_durations")]
     if _buffer_can_stall(envelope, settings):
-        lost = 1.0
+        lost, notes = 1.0, [Note("buffer_can_stall"), *notes]
     if settings.sampler == "weighted" and settings.num_samples:
         lost = max(lost, 1 - settings.num_samples / len(envelope.lengths.ordered))
     return Verdict(
@@ -157,7 +159,7 @@ def judge(
         lost_share=lost,
         nearest=nearest,
         validation=validation,
-        notes=notes,
+        notes=tuple(notes),
     )
 
 
@@ -181,14 +183,13 @@ def _envelope(corpus: Corpus, sampled: np.ndarray, capacity: Capacity, settings:
     return Envelope(Lengths(corpus, sampled, edges), capacity, bins, settings.is_strict)
 
 
-def _recipe_validation(settings: SamplerSettings, dev: Corpus) -> SamplerSettings:
-    """icefall validates with training's ``max_duration`` and lhotse's defaults for the rest."""
+def _dev_settings(settings: SamplerSettings, loaders: Loaders, dev: Corpus) -> SamplerSettings:
     cuts = int(dev.valid.sum())
     return SamplerSettings(
         sampler="bucketing" if cuts > 1 else "dynamic",
         max_duration=settings.max_duration,
         max_cuts=None if settings.max_duration else settings.max_cuts,
-        num_buckets=min(10, cuts),
+        num_buckets=min(loaders.dev_buckets, cuts),
         shuffle=False,
         world_size=settings.world_size,
     )
@@ -207,15 +208,6 @@ def _nearest(envelope: Envelope, settings: SamplerSettings, most: float) -> Samp
 def _buffer_can_stall(envelope: Envelope, settings: SamplerSettings) -> bool:
     dropping = settings.sampler == "bucketing" and settings.drop_last
     return dropping and (envelope.most_cuts(settings) - 1).sum() >= settings.buffer_size
-
-
-def _notes(corpus: Corpus, envelope: Envelope, settings: SamplerSettings) -> tuple[str, ...]:
-    notes = []
-    if _buffer_can_stall(envelope, settings):
-        notes.append("buffer_size is less than a batch for each bucket, so with drop_last an epoch can end early.")
-    if not corpus.valid.all():
-        notes.append("This holds only once the cuts with invalid durations are filtered out.")
-    return tuple(notes)
 
 
 def _worst_batch(

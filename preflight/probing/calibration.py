@@ -1,7 +1,5 @@
 """``calibrate``: a workload and a corpus in, a :class:`Profile` out."""
 
-from typing import Any
-
 import numpy as np
 from msgspec import structs
 
@@ -11,12 +9,14 @@ from preflight.memory.curve import MAX_CUTS
 from preflight.memory.limits import Limits
 from preflight.memory.profile import Profile
 from preflight.memory.shape import Shape
-from preflight.planning.selection import Selection, nothing_fits
+from preflight.notes import Note
+from preflight.planning.nothing_fits import OverBudget
+from preflight.planning.selection import Selection
 from preflight.probing import ranks
 from preflight.probing.corners import corpus_corners, cut_shape, warm_up_shape, wordiest_cut
 from preflight.probing.explorer import Explorer
-from preflight.probing.meter import open_meter
-from preflight.probing.prober import Prober, probing
+from preflight.probing.meter import DeviceName
+from preflight.probing.prober import Prober, open_meter, probing
 from preflight.probing.workload import Workload
 
 TRAIN_LENGTHS, VALIDATION_LENGTHS = 6, 4
@@ -25,7 +25,7 @@ TRAIN_LENGTHS, VALIDATION_LENGTHS = 6, 4
 def calibrate(
     workload: Workload,
     corpus: Corpus,
-    device: Any = "cuda",
+    device: DeviceName = "cuda",
     memory: str | int | None = None,
     *,
     dev: Corpus | None = None,
@@ -35,6 +35,8 @@ def calibrate(
 
     The workload's state and every random generator are as before afterwards. In a process group, call this on
     every rank.
+
+    >>> profile = preflight.calibrate(workload, corpus, "cpu", "24MiB")
 
     :param device: ``"cuda:0"`` or ``"cpu"``, where the workload's model is.
     :param memory: act as if the card had this size, such as ``"24GiB"``.
@@ -59,7 +61,7 @@ def calibrate(
         limits = _with_shortest_input(prober, train, corpus, kept, limits, start)
         smallest = min(measurement.peak_bytes for measurement in train.measurements)
         if smallest > budget.usable_bytes:
-            raise nothing_fits(prober.model(), budget, smallest)
+            raise OverBudget(prober.model(), budget, smallest)
 
         kept = _trainable(corpus, limits)
         corners = corpus_corners(corpus, kept, limits, TRAIN_LENGTHS)
@@ -73,7 +75,7 @@ def calibrate(
         if dev is not None and workload.eval_step is not None:
             explorer = Explorer(prober, budget.usable_bytes, validation=True)
             if not explorer.run(start).ok:
-                raise nothing_fits(prober.model(), budget, None)
+                raise OverBudget(prober.model(), budget, None)
             explorer.explore(dev_corners, wordiest_cut(dev, dev_kept), _most_cuts(dev, limits))
             validation = explorer.curve()
         return Profile(
@@ -86,6 +88,7 @@ def calibrate(
             steps=prober.steps,
             ooms=prober.ooms,
             notes=tuple(prober.notes),
+            setup=workload.setup,
         )
 
 
@@ -121,6 +124,6 @@ def _with_shortest_input(
     if lengths[high] == working.seconds:  # perhaps the length was never the cause
         prober.raise_failure(prober.run(structs.replace(shape, seconds=working.seconds), shortened=True))
     cause = ranks.gather(f"{type(refused.error).__name__}: {refused.error}".partition("\n")[0][:200])[0]
-    prober.notes.append(f"The model fails on a cut of {lengths[low]:g} s alone ({cause}).")
+    prober.notes.append(Note("short_cut_fails", {"limit": float(lengths[low]), "cause": cause}))
     # A hair under, so that converting back to the manifest's seconds cannot round above the cut that worked.
     return structs.replace(limits, min_cut_seconds=float(lengths[high] * limits.shortest_factor * (1 - 1e-12)))

@@ -6,7 +6,7 @@ import heapq
 import random
 from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from msgspec import structs
@@ -14,17 +14,18 @@ from msgspec import structs
 from preflight.corpus.corpus import Corpus
 from preflight.errors import InputError
 from preflight.memory.budget import Budget, budget_for
-from preflight.memory.curve import Curve
+from preflight.memory.curve import Curve, Measurement
 from preflight.memory.fitting import NOISY
 from preflight.memory.profile import Profile
 from preflight.memory.shape import Shape
-from preflight.planning.plan import Plan
+from preflight.notes import Note
+from preflight.planning.plan import Plan, PlannedData
 from preflight.planning.planner import replan
 from preflight.planning.verdict import Verdict
 from preflight.probing import ranks
 from preflight.probing.explorer import Explorer
-from preflight.probing.meter import open_meter
-from preflight.probing.prober import Outcome, Prober, probing
+from preflight.probing.meter import DeviceName
+from preflight.probing.prober import Prober, StepResult, open_meter, probing
 from preflight.probing.workload import Workload
 
 STEP_ALLOWANCE = 100  # for calibration and confirmation together, unless a failure calls for more
@@ -42,10 +43,13 @@ def confirm(
     *,
     corpus: Corpus | None = None,
     dev: Corpus | None = None,
-    device: Any = None,
+    device: DeviceName | None = None,
     progress: bool = True,
 ) -> Plan:
     """Run the plan's worst batches in mixed order with a warm cache, and shrink it where one fails.
+
+    >>> preflight.confirm(preflight.plan(corpus, profile), workload).confirmed
+    True
 
     :param corpus: and ``dev``; needed only to shrink a plan that was read from a file.
     :param device: default: where the workload's model is.
@@ -61,18 +65,25 @@ def confirm(
             )
         return replan(plan, profile, corpus, dev)
 
-    result = confirm_proposal(plan, shrink, workload, device, progress)
-    vars(result)["corpus"] = corpus
-    if result.validation is not None:
-        vars(result.validation)["corpus"] = dev
-    return result
+    validation = plan.validation and structs.replace(plan.validation, data=PlannedData(dev))
+    with_data = structs.replace(plan, validation=validation, data=PlannedData(corpus))
+    return confirm_proposal(with_data, shrink, workload, device, progress)
 
 
 def confirm_proposal(
-    proposal: Proposal, propose: Callable[[Profile], Proposal], workload: Workload, device: Any, progress: bool
+    proposal: Proposal,
+    propose: Callable[[Profile], Proposal],
+    workload: Workload,
+    device: DeviceName | None,
+    progress: bool,
 ) -> Proposal:
     """``propose`` makes a new plan or verdict whenever a run contradicts the profile."""
     profile: Profile = proposal.profile
+
+    def worst(current: Proposal) -> tuple[Shape, ...]:
+        own: tuple[Shape, ...] = workload.worst_batches(current) if isinstance(current, Plan) else ()
+        return tuple(dict.fromkeys([*current.corners, *own]))
+
     with ranks.together():
         meter = open_meter(device or _device_of(workload, profile), proposal.budget.card_bytes)
         profile.require_device(meter.device.type, torch.__version__)
@@ -93,14 +104,14 @@ def confirm_proposal(
         passed, held, refitted = 0, False, False
         for _ in range(MAX_ROUNDS):
             runs = max(MOST_RUNS - passed, FEWEST_RUNS)
-            streak = _run_worst(proposal, train, validation, runs, lambda: prober.steps >= last_step)
+            streak = _run_worst(proposal, worst(proposal), train, validation, runs, lambda: prober.steps >= last_step)
             passed += streak
             held = streak == runs
             # With random peaks, the runs so far have doubled what is known of their spread.
             if held and (proposal.confirmed or refitted or profile.train.noise <= NOISY):
                 break
             curve, refitted = train.curve(), held or passed > MOST_RUNS // 2
-            if held and all(curve.upper_bytes(*structs.astuple(shape)) <= usable for shape in proposal.corners):
+            if held and all(curve.upper_bytes(*structs.astuple(shape)) <= usable for shape in worst(proposal)):
                 break
             held = False
             profile = structs.replace(profile, train=curve, validation=profile.validation and validation.curve())
@@ -115,16 +126,14 @@ def confirm_proposal(
             ooms=profile.ooms + prober.ooms,
             notes=tuple(dict.fromkeys([*profile.notes, *prober.notes])),
         )
-    notes: list[str] = (
-        [] if held else [f"Its worst batches still surprised after {MAX_ROUNDS} rounds: peaks vary too wildly."]
-    )
+    notes: list[Note] = [] if held else [Note("never_held", {"rounds": MAX_ROUNDS})]
     dev_part = proposal.validation and structs.replace(proposal.validation, confirmed=held)
     return structs.replace(
         proposal, profile=profile, validation=dev_part, confirmed=held, notes=(*proposal.notes, *notes)
     )
 
 
-def _device_of(workload: Workload, profile: Profile) -> Any:
+def _device_of(workload: Workload, profile: Profile) -> DeviceName:
     modules = (item for item in workload.state if isinstance(item, torch.nn.Module))
     devices = [parameter.device for module in modules for parameter in module.parameters()]
     if devices:
@@ -140,18 +149,25 @@ def _has_less_room(prober: Prober, budget: Budget) -> bool:
     return now.usable_bytes < 0.99 * budget.usable_bytes
 
 
-def _merged(curve: Curve, explorer: Explorer) -> tuple[Any, ...]:
+def _merged(curve: Curve, explorer: Explorer) -> tuple[Measurement, ...]:
     return tuple(dict.fromkeys([*curve.measurements, *explorer.measurements]))
 
 
 def _run_worst(
-    proposal: Plan | Verdict, train: Explorer, validation: Explorer, runs: int, is_spent: Callable[[], bool]
+    proposal: Plan | Verdict,
+    corners: Sequence[Shape],
+    train: Explorer,
+    validation: Explorer,
+    runs: int,
+    is_spent: Callable[[], bool],
 ) -> int:
     """How many batches in a row stayed within their upper bound."""
-    queues = [(train, proposal.profile.train, _least_certain_first(train, proposal))]
+    queues = [(train, proposal.profile.train, _least_certain_first(train, proposal, corners))]
     if proposal.validation is not None:
         curve = proposal.validation.profile.train
-        queues.append((validation, curve, _least_certain_first(validation, proposal.validation)))
+        queues.append(
+            (validation, curve, _least_certain_first(validation, proposal.validation, proposal.validation.corners))
+        )
     for count in range(runs):
         if count >= FEWEST_RUNS and is_spent():
             break
@@ -169,10 +185,10 @@ def _run_worst(
 def _holds(explorer: Explorer, curve: Curve, shape: Shape) -> bool:
     """Where it does not, more runs tell a random peak, which can come at any shape, from a poor fit at this one."""
 
-    def as_predicted(outcome: Outcome) -> bool:
+    def as_predicted(outcome: StepResult) -> bool:
         peak = outcome.measurement.peak_bytes
         headroom = curve.noise * (peak - curve.resident_bytes)
-        return outcome.ok and peak + headroom <= curve.upper_bytes(*structs.astuple(outcome.measurement.shape))
+        return outcome.ok and peak + headroom <= float(curve.upper_bytes(*structs.astuple(outcome.measurement.shape)))
 
     outcome = explorer.run(shape)
     if as_predicted(outcome):
@@ -184,9 +200,8 @@ def _holds(explorer: Explorer, curve: Curve, shape: Shape) -> bool:
     return False
 
 
-def _least_certain_first(explorer: Explorer, proposal: Plan | Verdict) -> Iterator[Shape]:
+def _least_certain_first(explorer: Explorer, proposal: Plan | Verdict, corners: Sequence[Shape]) -> Iterator[Shape]:
     """The corner that the runs so far say least about; once all are accounted for, the largest, again and again."""
-    corners: Sequence[Shape] = proposal.corners
     curve = proposal.profile.train
     peaks = {shape: float(curve.upper_bytes(*structs.astuple(shape))) for shape in corners}
     fitting = [shape for shape in corners if peaks[shape] <= proposal.budget.usable_bytes]

@@ -13,10 +13,10 @@ from preflight.corpus.tokenizers import as_tokenizer
 from preflight.errors import InputError
 from preflight.memory.limits import FrameRule, Limits
 from preflight.memory.shape import Shape
+from preflight.probing.precision import PRECISIONS, grad_scaler
 from preflight.probing.workload import Workload
 
 FEATURES, FRAMES_PER_SECOND = 80, 100
-PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -160,9 +160,3 @@ class ConformerTrainer:
             settings={"precision": self._asked_precision},
             is_stand_in=is_stand_in,
         )
-
-
-def grad_scaler(enabled: bool) -> Any:
-    """Starts at scale 1, as icefall's does, so that the first steps are not skipped."""
-    make = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler  # moved in torch 2.3
-    return make(enabled=enabled, init_scale=1.0)

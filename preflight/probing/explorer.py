@@ -7,9 +7,10 @@ import numpy as np
 from msgspec import structs
 
 from preflight.memory.curve import Curve, Measurement, cuts_under_caps
-from preflight.memory.fitting import LARGE_SHARE, MARGIN, NOISY, Evidence, fit_curve, randomness
+from preflight.memory.fitting import LARGE_SHARE, MARGIN, NOISY, ProvenBound, fit_curve, randomness
 from preflight.memory.shape import GROWS_WITH_CUTS, TERMS, Shape
-from preflight.probing.prober import Outcome, Prober
+from preflight.notes import Note
+from preflight.probing.prober import Prober, StepResult
 
 MAX_OOMS = 2  # after these, only probes that provably fit are run
 NOISY_REPEATS = 20
@@ -27,7 +28,7 @@ class Explorer:
         self._failures: list[Measurement] = list(known.failures) if known else []
         self._ceilings: list[Shape] = []
 
-    def run(self, shape: Shape) -> Outcome:
+    def run(self, shape: Shape) -> StepResult:
         outcome = self._prober.run(shape, self._validation)
         if outcome.ok:
             self.measurements.append(outcome.measurement)
@@ -38,7 +39,7 @@ class Explorer:
         elif outcome.status == "ceiling" and self.measurements and self._suspects(shape).any():
             if not self._ceilings:
                 cause = str(outcome.error).partition("\n")[0][:200]
-                self._prober.notes.append(f"Batch size is limited by more than memory: {shape} failed with: {cause}")
+                self._prober.notes.append(Note("batch_ceiling", {"shape": str(shape), "cause": cause}))
             self._ceilings.append(shape)
         else:
             self._prober.raise_failure(outcome)
@@ -69,17 +70,17 @@ class Explorer:
         term_caps = None if (caps == UNCAPPED).all() else caps.tolist()
         return fit_curve(self.measurements, self.resident_bytes, term_caps, self._failures)
 
-    def evidence(self) -> Evidence:
-        return Evidence(self.measurements, self.resident_bytes)
+    def evidence(self) -> ProvenBound:
+        return ProvenBound(self.measurements, self.resident_bytes)
 
     def stepping_stone(self, shape: Shape) -> Shape | None:
         """A smaller batch that provably fits, if this one could be far over the budget for all that is known."""
         cuts = self._likely().most_cuts(shape.seconds, shape.tokens, self._usable)
         return structs.replace(shape, cuts=cuts) if 0 < cuts < 0.75 * shape.cuts else None
 
-    def _likely(self) -> Evidence:
+    def _likely(self) -> ProvenBound:
         """Without the one term that no batch shares out: it is small, and ruling it out would take many probes."""
-        return Evidence(self.measurements, self.resident_bytes, ignored=["T²"])
+        return ProvenBound(self.measurements, self.resident_bytes, ignored=["T²"])
 
     def _floor(self) -> int:
         """What even the smallest step costs; often the optimizer's peak, which hides small batches."""

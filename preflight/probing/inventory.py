@@ -2,13 +2,16 @@
 
 import hashlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from preflight.memory.profile import Model
 from preflight.probing.snapshot import Snapshot
 from preflight.probing.workload import Workload
+
+# Saved profiles hold a hash of a text with these, so the list and the text's form are part of their format.
+_HASHED_LIMITS = """min_cut_seconds max_cut_seconds max_tokens max_cuts frames pads_to_seconds longest_factor
+shortest_factor extra_seconds"""
 
 
 def parameters(snapshot: Snapshot) -> list[torch.Tensor]:
@@ -30,7 +33,7 @@ def optimizer_state(snapshot: Snapshot) -> list[torch.Tensor]:
     return list(unique.values())
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
+def _tensors(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, dict | list | tuple):
@@ -50,12 +53,13 @@ def describe_model(workload: Workload, snapshot: Snapshot, device: torch.device)
         sorted({type(optimizer).__name__ for optimizer in snapshot.optimizers}),
         sorted((name, repr(value)) for name, value in workload.settings.items()),
         workload.accumulation_steps,
-        workload.effective_limits,
     )
+    limits = ", ".join(f"{name}={getattr(workload.effective_limits, name)!r}" for name in _HASHED_LIMITS.split())
+    text = f"{repr(identity)[:-1]}, Limits({limits}, trainer={workload.variant}))"
     wrapped = any(isinstance(module, torch.nn.parallel.DistributedDataParallel) for module in snapshot.modules)
     return Model(
         name=workload.name,
-        fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest()[:16],
+        fingerprint=hashlib.sha256(text.encode()).hexdigest()[:16],
         parameters=sum(tensor.numel() for tensor in tensors),
         weight_bytes=size_in_bytes(weights(snapshot), device),
         gradient_bytes=size_in_bytes([tensor for tensor in tensors if tensor.requires_grad], device),
@@ -63,5 +67,5 @@ def describe_model(workload: Workload, snapshot: Snapshot, device: torch.device)
         accumulation_steps=workload.accumulation_steps,
         buckets_measured=wrapped and device.type == "cuda",  # the CPU meter does not see DDP's buckets
         is_stand_in=workload.is_stand_in,
-        recipe=workload.recipe,
+        loaders=workload.loaders,
     )

@@ -8,8 +8,8 @@ import torch
 
 from preflight.errors import InputError
 from preflight.memory.profile import Device
-from preflight.units import parse_bytes
 
+DeviceName = str | int | torch.device
 NO_GPU = "Use --cpu to calibrate CPU training, or --profile FILE to plan from a profile that was saved on a GPU."
 
 
@@ -47,7 +47,7 @@ class Meter(ABC):
         yield
 
 
-def resolve_device(device: str | int | torch.device) -> torch.device:
+def resolve_device(device: DeviceName) -> torch.device:
     try:
         chosen = torch.device(f"cuda:{device}" if isinstance(device, int) else device)
     except RuntimeError:
@@ -63,15 +63,3 @@ def resolve_device(device: str | int | torch.device) -> torch.device:
     if index >= torch.cuda.device_count():
         raise InputError(f"There is no GPU {index}: torch sees {torch.cuda.device_count()}, numbered from 0.")
     return torch.device("cuda", index)
-
-
-def open_meter(device: str | int | torch.device, memory: str | int | None) -> Meter:
-    chosen = resolve_device(device)
-    size = None if memory is None else parse_bytes(memory)
-    if chosen.type == "cpu":
-        from preflight.probing.cpu_meter import CpuMeter
-
-        return CpuMeter(size)
-    from preflight.probing.cuda_meter import CudaMeter
-
-    return CudaMeter(chosen, size)

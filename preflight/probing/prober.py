@@ -23,12 +23,16 @@ from preflight.memory.budget import Budget, budget_for
 from preflight.memory.curve import Measurement
 from preflight.memory.profile import Device, Model
 from preflight.memory.shape import Shape
-from preflight.planning.selection import nothing_fits
+from preflight.notes import Note
+from preflight.planning.nothing_fits import OverBudget
 from preflight.probing import inventory, ranks
-from preflight.probing.meter import Meter
+from preflight.probing.cpu_meter import CpuMeter
+from preflight.probing.cuda_meter import CudaMeter
+from preflight.probing.meter import DeviceName, Meter, resolve_device
 from preflight.probing.snapshot import Snapshot
 from preflight.probing.workload import Workload
 from preflight.progress import ProgressBar
+from preflight.units import parse_bytes
 
 logger = logging.getLogger("preflight")
 
@@ -43,7 +47,7 @@ _CEILING = re.compile(
 
 
 @dataclass
-class Outcome:
+class StepResult:
     status: Status
     measurement: Measurement
     error: BaseException | None = None  # this rank's own, or one that names the rank that failed
@@ -51,6 +55,11 @@ class Outcome:
     @property
     def ok(self) -> bool:
         return self.status == "ok"
+
+
+def open_meter(device: DeviceName, memory: str | int | None) -> Meter:
+    chosen, size = resolve_device(device), None if memory is None else parse_bytes(memory)
+    return CpuMeter(size) if chosen.type == "cpu" else CudaMeter(chosen, size)
 
 
 @contextmanager
@@ -88,18 +97,18 @@ def isolate(snapshot: Snapshot, modules: list[torch.nn.Module]) -> None:
 class Prober:
     """In a process group, every rank runs the same shapes and gets the same outcomes."""
 
-    def __init__(self, workload: Workload, meter: Meter, snapshot: Snapshot, bar: Any) -> None:
+    def __init__(self, workload: Workload, meter: Meter, snapshot: Snapshot, bar: ProgressBar) -> None:
         self.workload, self.meter = workload, meter
         self.limits = workload.effective_limits
         self.steps = self.ooms = 0
         self.resident_bytes = 0
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self._snapshot, self._bar = snapshot, bar
         self._calls_per_step = 1
         self._optimizer_calls: list[int] = []  # the calls in which an optimizer stepped
         self._searched: set[bool] = set()  # whether training, and validation, were watched for unlisted modules
 
-    def adopt(self, value: Any) -> None:
+    def adopt(self, value: object) -> None:
         """Save an object before a step changes it, and make its modules show their worst case."""
         if value in self._snapshot:
             return
@@ -108,7 +117,7 @@ class Prober:
             self._snapshot.add(value)
         isolate(self._snapshot, self._snapshot.modules[known:])
 
-    def on_optimizer_step(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+    def on_optimizer_step(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
         self.adopt(optimizer)
         if self.steps not in self._optimizer_calls:
             self._optimizer_calls.append(self.steps)
@@ -125,13 +134,13 @@ class Prober:
     def budget(self, world_size: int | None = None) -> Budget:
         return budget_for(self.device(), self.model(), world_size=world_size)
 
-    def warm_up(self, shape: Shape) -> Outcome:
+    def warm_up(self, shape: Shape) -> StepResult:
         """Step until the optimizer has its state. Returns the last step, which is a valid measurement."""
         calls = self._optimizer_calls
         for count in range(1, MAX_WARM_UP_STEPS + 1):
             outcome = self.run(shape)
             if outcome.status == "oom":
-                raise nothing_fits(self.model(), self.budget(), None)
+                raise OverBudget(self.model(), self.budget(), None)
             self.raise_failure(outcome)
             gaps = [later - earlier for earlier, later in pairwise(calls)]
             trains = any(tensor.grad is not None for tensor in inventory.parameters(self._snapshot))
@@ -173,9 +182,9 @@ class Prober:
                 "measured. Call optimizer.step(); with a gradient scaler, check that the loss is finite."
             )
         if not self._optimizer_calls and tensors:
-            self.notes.append("No torch optimizer stepped in train_step, so no optimizer state is counted.")
+            self.notes.append(Note("no_optimizer_step"))
 
-    def run(self, shape: Shape, validation: bool = False, shortened: bool = False) -> Outcome:
+    def run(self, shape: Shape, validation: bool = False, shortened: bool = False) -> StepResult:
         """One step. ``shape`` is in the manifest's seconds; the model gets the longest that transforms can make it,
         or with ``shortened`` the shortest."""
         validation = validation and self.workload.eval_step is not None
@@ -192,9 +201,9 @@ class Prober:
             "%s %s: %s, %d bytes", "validation" if validation else "train", shape, status, measurement.peak_bytes
         )
         error = own.error if own.status == status else PreflightError(f"Rank {rank} failed on {shape} with {cause}")
-        return Outcome(status, measurement, error)
+        return StepResult(status, measurement, error)
 
-    def raise_failure(self, outcome: Outcome) -> None:
+    def raise_failure(self, outcome: StepResult) -> None:
         """A failure that is not an OOM goes on as itself."""
         if outcome.status in ("error", "ceiling") and outcome.error is not None:
             note = f"preflight was running a batch of {outcome.measurement.shape}. This is not an out-of-memory error."
@@ -204,7 +213,7 @@ class Prober:
                 logger.error(note)
             raise outcome.error
 
-    def _run_here(self, shape: Shape, given: Shape, validation: bool) -> Outcome:
+    def _run_here(self, shape: Shape, given: Shape, validation: bool) -> StepResult:
         step: Any = self.workload.eval_step if validation else self.workload.train_step
         calls = 1 if validation else self._calls_per_step
         failures, start = self.meter.failed_allocations(), time.perf_counter()
@@ -226,7 +235,7 @@ class Prober:
             traceback.clear_frames(error.__traceback__)  # frees the step's tensors, and keeps the traceback
         if status != "ok":
             self._recover()
-        return Outcome(status, measurement, error)
+        return StepResult(status, measurement, error)
 
     @contextmanager
     def _finding_modules(self, validation: bool) -> Iterator[None]:

@@ -1,20 +1,45 @@
 """What preflight needs to know of a model: how to run one step of a given shape."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
 
-from preflight.errors import InputError
+from preflight.corpus.corpus import Corpus
+from preflight.errors import InputError, NothingFits
 from preflight.memory.limits import Limits
-from preflight.memory.profile import Recipe
+from preflight.memory.profile import Loaders, Setup
 from preflight.memory.shape import Shape
+from preflight.planning.nothing_fits import OverBudget
+from preflight.planning.plan import Plan, Request
+from preflight.probing.meter import DeviceName
 
-Step = Callable[[Shape], Any]
+Step = Callable[[Shape], object]
+
+
+@dataclass(frozen=True)
+class Order:
+    """What :func:`preflight.run` was asked to plan."""
+
+    corpus: Corpus
+    dev: Corpus | None
+    device: DeviceName
+    memory: str | int | None
+    world_size: int | None
+    request: Request
+    progress: bool
 
 
 @dataclass(frozen=True)
 class Workload:
-    """
+    """A model's training step, on a batch of any shape.
+
+    >>> def step(shape):
+    ...     model(torch.randn(shape.cuts, round(100 * shape.seconds), 80)).sum().backward()
+    ...     optimizer.step(); optimizer.zero_grad()
+    >>> workload = preflight.Workload(step, state=[model, optimizer])
+
     :param train_step: runs forward, backward and the optimizer on a made-up batch of ``shape.cuts`` cuts, each of
         ``shape.seconds`` seconds and ``shape.tokens`` tokens.
     :param eval_step: the same for validation, as training runs it (with or without autocast, say).
@@ -31,15 +56,18 @@ class Workload:
 
     train_step: Step
     eval_step: Step | None = None
-    tokenizer: Any = None
+    tokenizer: object = None
     limits: Limits = Limits()
-    state: Sequence[Any] = ()
-    transforms: Sequence[Any] = ()
+    state: Sequence[object] = ()
+    transforms: Sequence[object] = ()
     accumulation_steps: int = 1
     name: str = "your model"
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
     is_stand_in: bool = False
-    recipe: Recipe | None = None  # set for icefall recipes
+    # For integrations:
+    loaders: Loaders = Loaders()
+    setup: Setup | None = None
+    variant: str | None = None  # the setup's choices that change memory
 
     def __post_init__(self) -> None:
         if not callable(self.train_step) or not (self.eval_step is None or callable(self.eval_step)):
@@ -54,3 +82,22 @@ class Workload:
     @property
     def effective_limits(self) -> Limits:
         return self.limits.with_transforms(self.transforms)
+
+    # An integration overrides the rest, where its framework does not batch as lhotse does.
+
+    def set_up_for(self, order: Order) -> AbstractContextManager[Workload]:
+        """The workload to measure for this order."""
+        return nullcontext(self)
+
+    def corpora_to_probe(self, order: Order) -> tuple[Corpus, Corpus | None]:
+        return order.corpus, order.dev
+
+    def worst_batches(self, plan: Plan) -> tuple[Shape, ...]:
+        """The shapes that the framework's advice can emit, beyond the plan's own."""
+        return ()
+
+    def with_remedies(self, plan: Plan, order: Order) -> Plan:
+        return plan
+
+    def explained(self, error: OverBudget, order: Order) -> NothingFits:
+        return error

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from io import BytesIO
-from typing import Any
 
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -15,6 +14,7 @@ from matplotlib.figure import Figure
 from preflight.corpus.corpus import Corpus
 from preflight.memory.limits import Limits
 from preflight.planning.plan import Plan
+from preflight.report.advice import Advice
 from preflight.report.plots import data, memory
 from preflight.report.plots.axes import FIGURE_INCHES
 
@@ -27,7 +27,7 @@ class Image:
     source: str
 
 
-def render(draw: Callable[..., Any], description: str) -> Image:
+def render(draw: Callable[..., object], description: str) -> Image:
     figure = Figure(FIGURE_INCHES, DOTS_PER_INCH, facecolor="white")
     # Fixed margins, since a layout engine would draw everything twice.
     left = 0.29 if getattr(draw, "func", None) is memory.breakdown else 0.15
@@ -51,8 +51,9 @@ def corpus_images(corpus: Corpus, dev: Corpus | None, plan: Plan | None, limits:
         yield render(partial(histogram, "tokens_per_second"), "Histogram of speaking rates")
 
 
-def plan_images(plan: Plan) -> Iterator[Image]:
-    if memory.priced_maxima(plan) and plan.profile.limits.trainer is None:
+def plan_images(advice: Advice) -> Iterator[Image]:
+    plan = advice.plan
+    if memory.priced_maxima(plan) and advice.draws_prices:
         yield render(partial(memory.prices, plan), "Audio a step and hours kept at tighter length limits")
     yield render(partial(memory.breakdown, plan), "Where the memory goes in the worst batch")
     yield render(partial(memory.fit, plan), "Predicted against measured peak memory")

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from functools import cache, partial
 from itertools import islice
-from typing import Any
 
 import jinja2
 
 from preflight import __version__, files
 from preflight.corpus.corpus import Corpus
+from preflight.corpus.summary import summarize
 from preflight.memory.profile import Profile
-from preflight.planning.plan import Plan
 from preflight.planning.verdict import Verdict
-from preflight.report import figures, paste, verdict_text, wording
+from preflight.report import figures, reasons, verdict_text, wording
+from preflight.report.advice import Advice
 from preflight.report.plots import memory
 from preflight.report.scan_report import ScanReport
 from preflight.units import format_bytes, plural, printable
@@ -42,9 +42,9 @@ def write_html(report: ScanReport, path: files.PathLike) -> None:
         .get_template("report.jinja")
         .render(
             report=report,
-            snippets=paste.snippets(report),
+            snippets=report.advice.snippets() if report.advice else [],
             corpus_images=list(figures.corpus_images(report.corpus, report.dev, plan, None if plan else report.limits)),
-            plan_images=list(figures.plan_images(plan)) if plan else [],
+            plan_images=list(figures.plan_images(report.advice)) if report.advice else [],
         )
     )
     with files.write_atomically(path) as file:
@@ -65,25 +65,25 @@ def profile_html(profile: Profile) -> str:
         ("Probed up to", f"{probed.max_cuts:,} cuts, {probed.max_seconds:.4g} s, {probed.max_tokens:,} tokens"),
         ("Between steps", format_bytes(curve.resident_bytes)),
         ("Peaks vary by", f"{curve.noise:.1%}"),
-        *(("Note", note) for note in profile.notes),
+        *(("Note", reasons.note_text(note)) for note in profile.notes),
     ]
     return _cell(
         "profile_cell", rows, [figures.render(partial(memory.fit, profile), "Predicted against measured peak")]
     )
 
 
-def plan_html(plan: Plan) -> str:
+def plan_html(advice: Advice) -> str:
     """A plan that was read from a file has no corpus to draw."""
+    plan = advice.plan
     corpus, dev = plan.corpus, plan.validation.corpus if plan.validation else None
-    report = None if corpus is None else ScanReport(corpus, plan, dev)
     images = [] if corpus is None else list(islice(figures.corpus_images(corpus, dev, plan, None), 2))[-1:]
-    images += islice(figures.plan_images(plan), 1)
-    return _cell("plan_cell", plan, report, paste.snippets(report) if report else [], images)
+    images += islice(figures.plan_images(advice), 1)
+    return _cell("plan_cell", advice, dev and summarize(dev), advice.snippets() if corpus else [], images)
 
 
 def verdict_html(verdict: Verdict) -> str:
     return _cell("verdict_cell", list(verdict_text.paragraphs(verdict)))
 
 
-def _cell(name: str, *arguments: Any) -> str:
+def _cell(name: str, *arguments: object) -> str:
     return str(getattr(_templates().get_template("parts.jinja").module, name)(*arguments))

@@ -1,41 +1,51 @@
-"""What ``--json`` prints."""
+"""What ``--json`` prints: the values, with the English beside each reason."""
 
-from typing import Any
+from msgspec import Struct, structs
 
-import msgspec
-
+from preflight.corpus.findings import Finding
+from preflight.files import Unsaved
+from preflight.memory.budget import Deduction
+from preflight.notes import Note
 from preflight.planning.plan import Plan
 from preflight.planning.verdict import Verdict
-from preflight.report import paste, wording
+from preflight.report import reasons
 from preflight.report.scan_report import ScanReport
 
-
-def scan_json(report: ScanReport) -> dict[str, Any]:
-    advice = wording.fix_advice(report)
-    return msgspec.to_builtins(
-        {
-            "corpus": report.summary,
-            "findings": report.findings,
-            "dev": report.dev and {"corpus": report.dev_summary, "findings": report.dev_findings},
-            "plan": report.plan and _plan_json(report.plan),
-            "trainer": report.plan and report.plan.profile.limits.trainer and report.plan.for_trainer(),
-            "failure": report.failure,
-            "paste": {snippet.name: snippet.code for snippet in paste.snippets(report)},
-            "fix": advice and advice[1],
-        },
-        str_keys=True,
-    )
+_PLAN_PROPERTIES = ("min_cut_seconds", "max_cut_seconds", "max_duration", "num_buckets", "drop_last", "extrapolates")
 
 
-def _plan_json(plan: Plan) -> dict[str, Any]:
-    names = ("min_cut_seconds", "max_cut_seconds", "max_duration", "num_buckets", "drop_last", "extrapolates")
-    return {
-        **{name: getattr(plan, name) for name in names},
-        "is_stand_in": plan.profile.model.is_stand_in,
-        **msgspec.structs.asdict(plan),
-        "validation": plan.validation and _plan_json(plan.validation),
+def scan_json(report: ScanReport) -> object:
+    advice, repair = report.advice, report.fix_advice()
+    document = {
+        "corpus": report.summary,
+        "findings": report.findings,
+        "dev": report.dev and {"corpus": report.dev_summary, "findings": report.dev_findings},
+        "plan": report.plan,
+        "trainer": None,
+        "failure": report.failure,
+        "paste": {snippet.name: snippet.code for snippet in advice.snippets()} if advice else {},
+        "fix": repair and repair[1],
     }
+    return as_json(document | (advice.json_fields() if advice else {}))
 
 
-def verdict_json(verdict: Verdict) -> dict[str, Any]:
-    return {**msgspec.to_builtins(verdict), "never_sampled_share": verdict.never_sampled_share}
+def as_json(value: object) -> object:
+    if isinstance(value, Note):
+        return reasons.note_text(value)
+    if isinstance(value, Struct):
+        value = _derived(value) | structs.asdict(value)
+    if isinstance(value, dict):
+        return {str(key): as_json(item) for key, item in value.items() if not isinstance(item, Unsaved)}
+    return list(map(as_json, value)) if isinstance(value, tuple | list) else value
+
+
+def _derived(value: Struct) -> dict[str, object]:
+    if isinstance(value, Plan):
+        return {name: getattr(value, name) for name in _PLAN_PROPERTIES} | {
+            "is_stand_in": value.profile.model.is_stand_in
+        }
+    if isinstance(value, Finding):
+        return {"summary": reasons.finding_summary(value), "advice": reasons.finding_advice(value)}
+    if isinstance(value, Deduction):
+        return {"name": reasons.deduction_name(value)}
+    return {"never_sampled_share": value.never_sampled_share} if isinstance(value, Verdict) else {}

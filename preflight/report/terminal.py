@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from preflight.corpus.findings import Finding
 from preflight.corpus.summary import Summary
-from preflight.planning.plan import Plan
-from preflight.report import paste, wording
+from preflight.report import wording
+from preflight.report.advice import Advice
 from preflight.report.scan_report import ScanReport
 from preflight.report.screen import Screen
 from preflight.units import format_audio
@@ -14,47 +14,48 @@ BAR_WIDTH = 30
 
 
 def print_scan(report: ScanReport) -> None:
-    screen, plan, summary = Screen(), report.plan, report.summary
+    screen, advice, summary = Screen(), report.advice, report.summary
     if report.failure is not None:
         lead, _, rest = report.failure.partition(": ")
         screen.paragraph(rest, f"{lead}:", "bold red")
         screen.blank()
-    if plan is not None:
-        _print_plan(screen, plan, report)
+    if advice is not None:
+        _print_plan(screen, advice, report)
     screen.paragraph(wording.corpus_sentence(summary), "Corpus:")
     _print_histogram(screen, summary)
-    if plan is None:
+    if advice is None:
         _print_distributions(screen, summary)
     screen.blank()
     if not report.findings and not report.dev_findings:
         screen.paragraph("none.", "Findings:")
     print_findings(screen, report.findings, dropped=len(report.dropped))
     print_findings(screen, report.dev_findings, "Dev: ")
-    if plan is None:
+    if advice is None:
         if report.failure is None:
             screen.blank()
             screen.paragraph("For batch settings, add --gpu N (or --cpu, or --profile FILE) and --model.")
         return
-    if price := wording.price_sentence(plan):
+    if price := advice.price_sentence():
         screen.paragraph(price, indent="", hang="  ")
-    if advice := wording.fix_advice(report):
-        screen.paragraph(advice[0])
-        screen.code(advice[1])
-    for number, snippet in enumerate(paste.snippets(report)):
+    if repair := report.fix_advice():
+        screen.paragraph(repair[0])
+        screen.code(repair[1])
+    for number, snippet in enumerate(advice.snippets()):
         if number == 0:
             screen.blank()
         screen.paragraph("", snippet.title)
         screen.code(snippet.code)
 
 
-def _print_plan(screen: Screen, plan: Plan, report: ScanReport) -> None:
+def _print_plan(screen: Screen, advice: Advice, report: ScanReport) -> None:
+    plan = advice.plan
     if plan.profile.model.is_stand_in:
         screen.paragraph("", wording.stand_in_warning(plan.profile), "bold yellow")
-    state, sentence = wording.plan_headline(plan)
+    state, sentence = advice.headline()
     screen.paragraph(sentence, f"{state}:", "bold green" if plan.confirmed else "bold yellow")
-    for sentence in wording.plan_details(plan, report):
+    for sentence in advice.details(report.dev_summary):
         screen.paragraph(sentence)
-    screen.table(wording.LEVEL_COLUMNS, wording.level_rows(plan))
+    screen.table(wording.LEVEL_COLUMNS, advice.level_rows())
     screen.blank()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from preflight.planning.settings import CLASS_NAMES, SamplerSettings
 from preflight.planning.verdict import Nearest, Replay, Verdict
-from preflight.report import paste, wording
+from preflight.report import paste, reasons, wording
 from preflight.units import format_bytes, plural, printable
 
 RESUME_WARNING = (
@@ -36,7 +36,7 @@ def paragraphs(verdict: Verdict) -> Iterator[tuple[str, str]]:
         for found in verdict.validation.findings:
             what, rest = wording.finding_sentences(found)
             yield f"Dev: {what}", rest
-    yield from (("", note) for note in (*verdict.profile.notes, *verdict.notes))
+    yield from (("", reasons.note_text(note)) for note in (*verdict.profile.notes, *verdict.notes))
     if not verdict.profile.model.is_stand_in:
         yield from _advice(verdict)
 
@@ -54,7 +54,7 @@ def describe_settings(settings: SamplerSettings) -> str:
 def _worst(verdict: Verdict) -> str:
     worst, limit = verdict.worst, verdict.settings.max_duration
     text = f"{worst.shape} needs up to {format_bytes(worst.peak_bytes)} of {format_bytes(verdict.budget.usable_bytes)}."
-    text += f" It is {worst.longest.describe(printable(worst.longest.id, wording.ID_WIDTH))}"
+    text += f" It is {reasons.example_text(worst.longest, wording.ID_WIDTH)}"
     if len(worst.ids) > 1:
         text += f" with {_some(worst.ids[1:], worst.shape.cuts - 1)}"
     padded = worst.shape.cuts * worst.shape.seconds

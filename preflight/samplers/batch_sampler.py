@@ -15,6 +15,7 @@ from msgspec import structs
 
 from preflight.corpus.corpus import Corpus
 from preflight.errors import InputError, NothingFits
+from preflight.planning.keep import Sizes
 from preflight.planning.placement import Placement
 from preflight.planning.plan import Plan
 from preflight.probing import ranks
@@ -53,7 +54,7 @@ class PlanBatchSampler:
         budget = structs.replace(capacity.budget, usable_bytes=capacity.budget.usable_bytes - reserved_bytes)
         placement = Placement(plan, replace(capacity, budget=budget))
         self.sizes = placement.sizes
-        self._buckets = _bucket_of_each(corpus, plan, placement)
+        self._buckets = _bucket_of_each(corpus, placement)
         self.skipped_rows = np.flatnonzero(self._buckets < 0)
         if len(self.skipped_rows) == len(corpus):
             raise NothingFits("No row of the dataset is within the plan's limits. Plan again with this dataset.")
@@ -76,12 +77,7 @@ class PlanBatchSampler:
         self.epoch = epoch
 
 
-def _bucket_of_each(corpus: Corpus, plan: Plan, placement: Placement) -> np.ndarray:
+def _bucket_of_each(corpus: Corpus, placement: Placement) -> np.ndarray:
     """-1 for a row that cannot be trained on."""
-    usable = corpus.valid.copy()
-    if (frames := plan.profile.limits.for_manifest().frames) is not None:
-        usable[usable] = frames.allows(corpus.seconds[usable], corpus.tokens[usable], corpus.repeats[usable])
-    numbers = map(placement.place_size, corpus.seconds[usable].tolist(), corpus.tokens[usable].tolist())
-    buckets = np.full(len(corpus), -1, np.int32)
-    buckets[usable] = [-1 if number is None else number for number in numbers]
-    return buckets
+    cuts = map(Sizes, corpus.seconds.tolist(), corpus.tokens.tolist(), corpus.repeats.tolist())
+    return np.array([-1 if number is None else number for number in map(placement.place_size, cuts)], np.int32)

@@ -201,7 +201,7 @@ def test_supervisions_are_cut_as_lhotse_trims_them(formats):
     corpus = preflight.scan([formats.recordings, SupervisionSet.from_segments(segments)])
     assert corpus.seconds.tolist() == [1.0, 1.0, 2.0]
     found = {found.kind: found for found in corpus.findings}
-    assert found["supervision_outside_cut"].ids == ("past",) and "not listed" in found["lhotse_refuses"].summary
+    assert found["supervision_outside_cut"].ids == ("past",) and "not listed" in found["lhotse_refuses"].facts["what"]
 
 
 def test_recordings_passed_as_cuts_are_recognised(formats):

@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 
 from preflight import Shape
 from preflight.memory.curve import Measurement
-from preflight.memory.fitting import Evidence, fit_curve
+from preflight.memory.fitting import ProvenBound, fit_curve
 
 COST = Cost()
 SHAPES = [Shape(cuts, seconds, tokens) for cuts in (1, 10, 60) for seconds in (1.0, 6.0, 20.0) for tokens in (10, 200)]
@@ -70,7 +70,7 @@ def test_capacity_is_the_largest_batch_within_the_bound(shape, mebibytes):
 
 @given(shapes, st.integers(1, len(MEASURED)))
 def test_evidence_never_promises_too_much(shape, count):
-    evidence = Evidence(MEASURED[:count], COST.resident)
+    evidence = ProvenBound(MEASURED[:count], COST.resident)
     assert evidence.most_bytes(shape) >= COST(shape) * (1 - 1e-5)
     cuts = evidence.most_cuts(shape.seconds, shape.tokens, 500 * MiB)
     assert cuts == 0 or COST(Shape(cuts, shape.seconds, shape.tokens)) <= 500 * MiB * (1 + 1e-5)

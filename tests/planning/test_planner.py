@@ -171,7 +171,7 @@ def test_a_freak_transcript_is_dropped_without_the_longer_cuts():
 
 def test_a_limit_on_duration_alone_removes_cuts_that_are_too_long(tailed):
     plan = preflight.plan(tailed[1], COST.profile(40 * MiB))
-    assert plan.dropped[0].kind == "cannot_fit" and "Chunk" in plan.dropped[0].advice
+    assert plan.dropped[0].kind == "cannot_fit" and plan.dropped[0].facts["sound_cuts"]
     assert (tailed[1].seconds <= plan.max_cut_seconds).sum() == plan.kept_cuts
 
 
@@ -212,13 +212,13 @@ def test_every_deduction_is_shown(tailed):
 
     card = Device(kind="cuda", name="card", total_bytes=8000 * MiB, others_bytes=1000 * MiB, context_bytes=500 * MiB)
     budget = preflight.plan(tailed[1], COST.profile(device=card, accumulation_steps=4), world_size=2).budget
-    assert {item.name: item.bytes for item in budget.deductions} == {
-        "other processes": 1000 * MiB,
-        "CUDA context": 500 * MiB,
-        "NCCL": 1024 * MiB,
+    assert {item.kind: item.bytes for item in budget.deductions} == {
+        "other_processes": 1000 * MiB,
+        "cuda_context": 500 * MiB,
+        "nccl": 1024 * MiB,
         "fragmentation": int(5476 * MiB * FRAGMENTATION["default"]),
-        "DDP buckets": 2 * MiB,
-        "accumulated gradients": 2 * MiB,
+        "ddp_buckets": 2 * MiB,
+        "accumulated_gradients": 2 * MiB,
     }
     assert budget.usable_bytes + sum(item.bytes for item in budget.deductions) == 8000 * MiB
 

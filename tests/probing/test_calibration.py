@@ -139,14 +139,14 @@ def test_a_ceiling_that_is_not_memory(size):
 
     plan = run(COST.workload(scale))
     assert plan.confirmed and 0.85 < max(map(size, plan.corners)) <= 1
-    assert plan.profile.ooms == 0 and "32-bit" in plan.profile.notes[0]
+    assert plan.profile.ooms == 0 and "32-bit" in plan.profile.notes[0].facts["cause"]
 
 
 def test_the_shortest_input_is_found():
     convolution = torch.nn.Conv1d(1, 1, 100)
     plan = run(preflight.Workload(lambda s: convolution(torch.ones(s.cuts, 1, int(s.seconds * 100)))), 8 * MiB)
     assert plan.min_cut_seconds == CORPUS.seconds[CORPUS.seconds >= 1].min()
-    assert plan.dropped[0].kind == "too_short_for_model" and "Kernel size" in plan.profile.notes[-1]
+    assert plan.dropped[0].kind == "too_short_for_model" and "Kernel size" in plan.profile.notes[-1].facts["cause"]
 
 
 def test_transforms_that_lengthen_cuts():

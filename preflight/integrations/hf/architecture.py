@@ -66,6 +66,7 @@ class Architecture:
         masks = getattr(self.config, "apply_spec_augment", True) and getattr(self.config, "mask_time_prob", 0) > 0
         return Limits(
             min_cut_seconds=self.seconds_for(self.config.mask_time_length if masks else 1),
+            min_eval_seconds=self.seconds_for(1),  # evaluation masks no frames
             max_cut_seconds=self.window_seconds,
             pads_to_seconds=self.window_seconds,
             max_tokens=most if self.is_seq2seq else None,

@@ -15,22 +15,23 @@ from preflight.corpus.scanner import scan
 from preflight.corpus.tokenizers import Tokenizer, tokenizer_for
 from preflight.errors import InputError
 from preflight.integrations.hf.live import LabelIds, find_processor, first_row
-from preflight.integrations.hf.sizing import accumulation_bytes, setup_of
+from preflight.integrations.hf.setup import TrainerSetup, setup_of
+from preflight.integrations.hf.sizing import accumulation_bytes
 from preflight.memory.limits import Limits
 from preflight.planning.plan import Plan
 from preflight.samplers.batch_sampler import PlanBatchSampler
 
 
-def rows_for(limits: Limits, dataset: Any, name: str, sample_rows: int = SAMPLE_ROWS) -> DatasetRows:
-    setup = limits.trainer
-    assert setup is not None
+def rows_for(
+    setup: TrainerSetup, limits: Limits, dataset: Any, name: str, sample_rows: int = SAMPLE_ROWS
+) -> DatasetRows:
     model_input = ModelInput(setup.input_name, *setup.input_seconds, is_padded=bool(limits.pads_to_seconds))
     return DatasetRows(dataset, model_input, sample_rows, name)
 
 
 def scan_for(plan: Plan, dataset: Any, processor: Any = None, trainer: Any = None) -> Corpus:
     """Measured as the plan's model will see the rows."""
-    rows = rows_for(plan.profile.limits, dataset, "the dataset")
+    rows = rows_for(setup_of(plan.profile), plan.profile.limits, dataset, "the dataset")
     return scan(rows, tokenizer=_tokenizer(plan, dataset, trainer, processor))
 
 
@@ -42,7 +43,10 @@ def filter_dataset(dataset: Any, plan: Plan, evaluation: bool = False, processor
     """
     answer = plan.for_trainer()
     keep = answer.eval_keep if evaluation else answer.keep
-    rows, tokenizer = rows_for(plan.profile.limits, dataset, "the dataset"), _tokenizer(plan, dataset, None, processor)
+    rows, tokenizer = (
+        rows_for(setup_of(plan.profile), plan.profile.limits, dataset, "the dataset"),
+        _tokenizer(plan, dataset, None, processor),
+    )
     if is_stream(dataset):
         if not hasattr(dataset, "filter"):
             raise InputError("This stream has no filter method. Test its rows with plan.for_trainer().keep.allows.")
@@ -63,7 +67,7 @@ def use_batch_sampler(trainer: Any, plan: Plan, processor: Any = None) -> PlanBa
 
     ``per_device_train_batch_size`` and length grouping then have no effect. Evaluation is unchanged.
     """
-    setup, args, dataset = setup_of(plan), trainer.args, trainer.train_dataset
+    setup, args, dataset = setup_of(plan.profile), trainer.args, trainer.train_dataset
     if dataset is None or is_stream(dataset):
         raise InputError("A batch sampler needs a map-style train_dataset. For a stream, use a fixed batch size.")
     corpus = scan_for(plan, dataset, processor, trainer)

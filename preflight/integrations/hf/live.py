@@ -15,14 +15,9 @@ from preflight.corpus.tokenizers import Tokenizer, as_tokenizer
 from preflight.errors import InputError
 from preflight.integrations.hf.architecture import PADDED_SHARE, Architecture
 from preflight.integrations.hf.setup import Arguments
-from preflight.integrations.hf.steps import Subject
-from preflight.integrations.hf.workload import (
-    TrainerWorkload,
-    checkpointing_argument,
-    describe_setup,
-    grouping_arguments,
-    workload_for,
-)
+from preflight.integrations.hf.steps import TrainerParts
+from preflight.integrations.hf.tuning import TrainerWorkload, workload_for
+from preflight.integrations.hf.workload import checkpointing_argument, describe_setup, grouping_arguments
 from preflight.memory.shape import Shape
 from preflight.probing.meter import resolve_device
 from preflight.token_unit import TokenUnit
@@ -51,13 +46,13 @@ def live_workload(trainer: Any, processor: Any = None) -> TrainerWorkload:
     else:
         logger.warning("Rows have no %s, so batches are made up without your collator.", architecture.input_name)
         make_batch = architecture.made_up_batch
-    subject = Subject(architecture, trainer, resolve_device(args.device), make_batch, is_live=True)
+    parts = TrainerParts(architecture, trainer, resolve_device(args.device), make_batch, is_live=True)
     beams = 0
     if getattr(args, "predict_with_generate", False):
         beams = args.generation_num_beams or trainer.model.generation_config.num_beams or 1
     is_named = trainer.optimizer is None and getattr(trainer, "optimizer_cls_and_kwargs", None) is None
     setup = describe_setup(
-        subject,
+        parts,
         precision=_precision(trainer),
         checkpointing=bool(getattr(args, checkpointing_argument())),
         optimizer=getattr(args.optim, "value", args.optim) if is_named else None,
@@ -66,7 +61,7 @@ def live_workload(trainer: Any, processor: Any = None) -> TrainerWorkload:
         sampling_arguments=_sampling(trainer, architecture, row),
     )
     counter = as_tokenizer(tokenizer) if tokenizer is not None else LabelIds()
-    return workload_for(subject, setup, type(trainer.model).__name__, counter)
+    return workload_for(parts, setup, type(trainer.model).__name__, counter)
 
 
 def first_row(dataset: Any) -> Mapping[str, Any]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from msgspec import Struct
 
+from preflight.errors import InputError
+from preflight.memory.profile import Profile
 from preflight.memory.shape import Amount, Count, PositiveCount, Shape
 
 Arguments = dict[str, bool | int | str]
@@ -18,7 +18,7 @@ class ClipBytes(Struct, frozen=True, kw_only=True):
     per_second: Amount = 0.0
     per_token: Amount = 0.0
 
-    def of(self, shape: Any) -> int:
+    def of(self, shape: Shape) -> int:
         return int(shape.cuts * (self.fixed + self.per_second * shape.seconds + self.per_token * shape.tokens))
 
 
@@ -32,7 +32,6 @@ class TrainerSetup(Struct, frozen=True, kw_only=True):
     effective_batch_size: PositiveCount | None = None
     streams: bool = False  # the training set is iterable
     holds_gradients: bool = False  # steps were measured with an earlier batch's gradients alive
-    min_eval_seconds: Amount = 0.0  # evaluation masks no frames, so it takes shorter clips than training
     input_name: str = "input_values"
     input_seconds: tuple[float, float] = (1 / 16_000, 0.0)  # a prepared row's: for each item of its input, and in all
     inputs: ClipBytes = ClipBytes()
@@ -50,20 +49,7 @@ class TrainerSetup(Struct, frozen=True, kw_only=True):
         return ", ".join(choices + [f"{self.beams} beams"] * (self.beams > 1))
 
 
-class Remedy(Struct, frozen=True):
-    """A change of setup, and the largest batch that was found to fit with it."""
-
-    name: str
-    clip: Shape
-    batch_size: Count
-    clips_per_second: Amount = 0.0
-    failure: str | None = None  # why it could not be measured
-
-    def __str__(self) -> str:
-        return f"{self.name}: " + (f"failed with {self.failure}" if self.failure else f"{self.batch_size or 'none'}")
-
-
-def ranking(remedies: tuple[Remedy, ...]) -> str:
-    if not remedies:
-        return "Checkpointing, mixed precision, freezing and a light optimizer are all in use or do not apply."
-    return f"The batch size measured with each remedy, best first: {'; '.join(map(str, remedies))}."
+def setup_of(profile: Profile) -> TrainerSetup:
+    if profile.setup is None or profile.setup.framework != "hf":
+        raise InputError(f"The plan is for {profile.model.name}. TrainingArguments need a plan of an hf: model.")
+    return profile.setup.read(TrainerSetup)

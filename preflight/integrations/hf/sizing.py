@@ -5,20 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
-from preflight.errors import InputError
-from preflight.integrations.hf.setup import Arguments, TrainerSetup
+from preflight.integrations.hf.setup import Arguments, setup_of
 from preflight.memory.curve import Curve
-from preflight.memory.profile import Profile
+from preflight.memory.profile import Profile, Setup
 from preflight.memory.shape import Shape
 from preflight.planning.capacity import Capacity
 from preflight.planning.keep import Ceiling, KeepRule
-
-if TYPE_CHECKING:
-    from preflight.planning.plan import Plan
+from preflight.planning.plan import Plan
 
 STEADY = 0.005  # with more noise than this, a run says too little of the next one
 
@@ -36,27 +32,18 @@ class TrainerAnswer(Struct, frozen=True, kw_only=True):
     eval_keep: KeepRule
 
 
-def setup_of(plan: Plan) -> TrainerSetup:
-    if plan.profile.limits.trainer is None:
-        raise InputError(f"The plan is for {plan.profile.model.name}. TrainingArguments need a plan of an hf: model.")
-    return plan.profile.limits.trainer
-
-
-def with_effective_batch_size(profile: Profile, size: int | None) -> Profile:
-    if size is None or profile.limits.trainer is None:
-        return profile
-    setup = structs.replace(profile.limits.trainer, effective_batch_size=size)
-    return structs.replace(profile, limits=structs.replace(profile.limits, trainer=setup))
+def with_effective_batch_size(profile: Profile, size: int) -> Profile:
+    return structs.replace(profile, setup=Setup.of("hf", structs.replace(setup_of(profile), effective_batch_size=size)))
 
 
 def accumulation_bytes(plan: Plan) -> int:
     """What the gradients of earlier batches add, unless the measurements or the budget have them already."""
-    setup, model = plan.profile.limits.trainer, plan.profile.model
-    return 0 if model.accumulation_steps > 1 or (setup and setup.holds_gradients) else model.gradient_bytes
+    setup, model = setup_of(plan.profile), plan.profile.model
+    return 0 if model.accumulation_steps > 1 or setup.holds_gradients else model.gradient_bytes
 
 
 def answer(plan: Plan) -> TrainerAnswer:
-    setup, ranks = setup_of(plan), plan.budget.world_size
+    setup, ranks = setup_of(plan.profile), plan.budget.world_size
     largest, size, steps = training_sizes(plan, plan.keep)
     worst = _worst(plan.keep, size)
     # Evaluation runs while a step's batches are alive, and each rank gathers the outputs of all.
@@ -106,7 +93,7 @@ def worst_batches(plan: Plan) -> tuple[Shape, ...]:
 
 def training_sizes(plan: Plan, keep: KeepRule) -> tuple[int, int, int]:
     """The largest batch size that fits, the one to use, and its accumulation steps."""
-    wanted, ranks = setup_of(plan).effective_batch_size, plan.budget.world_size
+    wanted, ranks = setup_of(plan.profile).effective_batch_size, plan.budget.world_size
     most = _most_cuts(plan, plan.profile, keep, plan.request.max_batch_seconds)
     each = wanted and math.ceil(wanted / ranks)
 
@@ -127,7 +114,7 @@ def training_sizes(plan: Plan, keep: KeepRule) -> tuple[int, int, int]:
 
 
 def _training_peak(plan: Plan, keep: KeepRule, cuts: int, steps: int) -> int:
-    queued = (_batches_alive(plan, steps) - 1) * setup_of(plan).inputs.of(_worst(keep, cuts))
+    queued = (_batches_alive(plan, steps) - 1) * setup_of(plan.profile).inputs.of(_worst(keep, cuts))
     return _peak(plan.profile.train, keep, cuts) + queued + (steps > 1) * accumulation_bytes(plan)
 
 
@@ -135,7 +122,7 @@ def _batches_alive(plan: Plan, steps: int) -> int:
     """The Trainer moves all the batches of an update to the card at once. Its loader holds one more on the host."""
     batches = steps + (plan.profile.device.kind == "cpu")
     # For a stream, accelerate sends the batches of all ranks to each, and keeps an epoch's first.
-    return (batches + 1) * plan.budget.world_size if setup_of(plan).streams else batches
+    return (batches + 1) * plan.budget.world_size if setup_of(plan.profile).streams else batches
 
 
 def _peak(curve: Curve, keep: KeepRule, cuts: int) -> int:
@@ -146,10 +133,10 @@ def _peak(curve: Curve, keep: KeepRule, cuts: int) -> int:
 def _bound(curve: Curve, shape: Shape) -> int:
     """The fit's, or what the runs themselves prove where that is less: the fit must serve every shape, and the
     Trainer needs only one, at which runs were made."""
-    from preflight.memory.fitting import MARGIN, Evidence
+    from preflight.memory.fitting import MARGIN, ProvenBound  # scipy is slow to import
 
     bound, resident = float(curve.upper_bytes(shape.cuts, shape.seconds, shape.tokens)), curve.resident_bytes
-    evidence = Evidence(curve.measurements, resident)
+    evidence = ProvenBound(curve.measurements, resident)
 
     def proved(batch: Shape) -> float:
         return resident + (evidence.most_bytes(batch) - resident) * (1 + MARGIN)

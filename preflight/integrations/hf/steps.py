@@ -12,21 +12,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
-from accelerate.utils import convert_outputs_to_fp32
 
 from preflight.corpus.hf_tokenizers import first_line
 from preflight.errors import InputError
+from preflight.extras import import_extra
 from preflight.integrations.hf.architecture import Architecture
 from preflight.integrations.hf.setup import TrainerSetup
 from preflight.memory.shape import Shape
-from preflight.probing.conformer import PRECISIONS, grad_scaler
+from preflight.probing.precision import PRECISIONS, grad_scaler
+
+transformers = import_extra("transformers", "transformers", "A Hugging Face model")
+accelerate = import_extra("accelerate", "transformers", "A Hugging Face model")
 
 MakeBatch = Callable[[Shape], Any]
 
 
 @dataclass(frozen=True)
-class Subject:
+class TrainerParts:
     """What is measured, whatever the setup."""
 
     architecture: Architecture
@@ -39,9 +41,9 @@ class Subject:
 class Steps:
     """Make one after :func:`configure`, since the optimizer takes only the parameters that are not frozen."""
 
-    def __init__(self, subject: Subject, setup: TrainerSetup) -> None:
-        self.subject, self.setup, self.model = subject, setup, subject.architecture.model
-        self.optimizer = _optimizer(subject.trainer, setup.optimizer)
+    def __init__(self, parts: TrainerParts, setup: TrainerSetup) -> None:
+        self.parts, self.setup, self.model = parts, setup, parts.architecture.model
+        self.optimizer = _optimizer(parts.trainer, setup.optimizer)
         self.scaler = grad_scaler(setup.precision == "fp16")
 
     def train(self, shape: Shape) -> None:
@@ -67,28 +69,28 @@ class Steps:
             if self.setup.beams:
                 self._generate(batch)
             outputs = self._loss(batch)[1]
-            if (preprocess := getattr(self.subject.trainer, "preprocess_logits_for_metrics", None)) is not None:
+            if (preprocess := getattr(self.parts.trainer, "preprocess_logits_for_metrics", None)) is not None:
                 ignored = ["loss", *getattr(self.model.config, "keys_to_ignore_at_inference", ())]
                 kept = tuple(value for key, value in outputs.items() if key not in ignored)
                 preprocess(outputs.logits if len(kept) == 1 or self.setup.beams else kept, batch["labels"])
 
     def _batch(self, shape: Shape) -> dict[str, Any]:
-        device = self.subject.device
-        batch = self.subject.make_batch(shape)
+        device = self.parts.device
+        batch = self.parts.make_batch(shape)
         return {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
 
     def _loss(self, batch: dict[str, Any]) -> tuple[torch.Tensor, Any]:
         """The outputs too while evaluating; in training the Trainer lets them go before the backward pass."""
-        if not self.subject.is_live:
+        if not self.parts.is_live:
             outputs = self.model(**batch)
             return outputs.loss, None if self.model.training else outputs
         if self.model.training:
-            return self.subject.trainer.compute_loss(self.model, dict(batch)), None
-        return self.subject.trainer.compute_loss(self.model, dict(batch), return_outputs=True)
+            return self.parts.trainer.compute_loss(self.model, dict(batch)), None
+        return self.parts.trainer.compute_loss(self.model, dict(batch), return_outputs=True)
 
     def _generate(self, batch: dict[str, Any]) -> None:
         """The last and largest moment of decoding, reached in two passes instead of hundreds."""
-        model, architecture = self.model, self.subject.architecture
+        model, architecture = self.model, self.parts.architecture
         inputs = {key: batch[key] for key in (architecture.input_name, "attention_mask") if key in batch}
         features = inputs[architecture.input_name]
         copies = [features.clone() for _ in range(2 if architecture.window_seconds else 0)]  # Whisper's segments
@@ -116,12 +118,12 @@ class Steps:
         """As accelerate leaves a model: ``forward`` alone under autocast, and its outputs copied to float32."""
         model = self.model
         with ExitStack() as stack:
-            if self.subject.architecture.is_ctc:  # a made-up batch that cannot be aligned must not spoil the weights
+            if self.parts.architecture.is_ctc:  # a made-up batch that cannot be aligned must not spoil the weights
                 _set(stack, model.config, "ctc_zero_infinity", True)
             if self.setup.precision != "fp32":
                 forward = vars(model).get("_original_forward", model.forward)
-                autocast = torch.autocast(self.subject.device.type, PRECISIONS[self.setup.precision])
-                _set(stack, model, "forward", convert_outputs_to_fp32(autocast(forward)))
+                autocast = torch.autocast(self.parts.device.type, PRECISIONS[self.setup.precision])
+                _set(stack, model, "forward", accelerate.utils.convert_outputs_to_fp32(autocast(forward)))
             yield
 
 
@@ -134,16 +136,16 @@ def _set(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
     own[name] = value
 
 
-def configure(subject: Subject, setup: TrainerSetup) -> None:
+def configure(parts: TrainerParts, setup: TrainerSetup) -> None:
     """Turn on what the setup asks of the model itself."""
-    model = subject.architecture.model
+    model = parts.architecture.model
     if setup.frozen:
         getattr(model, setup.frozen)()
     if not setup.checkpointing:
         return
     name = setup.checkpointing_argument
     try:
-        options = dict(getattr(subject.trainer.args, f"{name}_kwargs", None) or {})
+        options = dict(getattr(parts.trainer.args, f"{name}_kwargs", None) or {})
         layers = {key: options.pop(key) for key in ("every_n_layers", "offload") if key in options}
         getattr(model, f"{name}_enable")(options or None, **layers)
     except (TypeError, AttributeError, ValueError) as error:
@@ -155,14 +157,14 @@ def configure(subject: Subject, setup: TrainerSetup) -> None:
 
 
 @contextmanager
-def configured(subject: Subject, setup: TrainerSetup) -> Iterator[None]:
+def configured(parts: TrainerParts, setup: TrainerSetup) -> Iterator[None]:
     """:func:`configure`, undone afterwards."""
-    model = subject.architecture.model
+    model = parts.architecture.model
     attributes = [(vars(owner), dict(vars(owner))) for owner in (*model.modules(), model.config)]
     hooks = [(module._forward_hooks, dict(module._forward_hooks)) for module in model.modules()]
     trains = [(tensor, tensor.requires_grad) for tensor in model.parameters()]
     try:
-        configure(subject, setup)
+        configure(parts, setup)
         yield
     finally:
         for current, saved in (*attributes, *hooks):

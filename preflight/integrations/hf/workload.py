@@ -3,54 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from msgspec import structs
 
 from preflight.corpus import hf_tokenizers
 from preflight.corpus.tokenizers import as_tokenizer
 from preflight.errors import InputError
-from preflight.extras import import_extra
 from preflight.integrations.hf.architecture import Architecture
 from preflight.integrations.hf.setup import Arguments, TrainerSetup
-from preflight.probing.conformer import PRECISIONS
-from preflight.probing.meter import resolve_device
-from preflight.probing.workload import Workload
-
-if TYPE_CHECKING:
-    from preflight.integrations.hf.steps import Subject
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainerWorkload(Workload):
-    """A workload that can be set up differently, to measure what a change would give."""
-
-    subject: Subject
-
-    @property
-    def setup(self) -> TrainerSetup:
-        assert self.limits.trainer is not None
-        return self.limits.trainer
-
-    @contextmanager
-    def changed(self, **changes: Any) -> Iterator[TrainerWorkload]:
-        """The same model with other fields of :class:`TrainerSetup`, for the length of the block."""
-        from preflight.integrations.hf.steps import configured
-
-        setup = structs.replace(self.setup, **changes)
-        with configured(self.subject, setup):
-            limits = structs.replace(self.limits, trainer=setup)
-            yield dataclasses.replace(self, limits=limits, **_stepping(self.subject, setup))
+from preflight.integrations.hf.steps import TrainerParts, configure, transformers
+from preflight.integrations.hf.tuning import TrainerWorkload, workload_for
+from preflight.probing.meter import DeviceName, resolve_device
+from preflight.probing.precision import PRECISIONS
 
 
 def hf_workload(
     name: str,
-    device: Any = "cpu",
-    tokenizer: Any = None,
+    device: DeviceName = "cpu",
+    tokenizer: object = None,
     precision: str = "fp32",
     gradient_checkpointing: bool = False,
     optimizer: str | None = None,
@@ -68,15 +40,12 @@ def hf_workload(
     :param vocabulary: output symbols. Default: the configuration's or, for CTC, the tokenizer's.
     :param beams: for a seq2seq model, evaluation generates with this many (default 1), or with 0 only takes the loss.
     """
-    transformers = require_transformers()
-    from preflight.integrations.hf.steps import Subject, configure
-
     switches = {"freeze_feature_encoder": freeze_feature_encoder, "freeze_encoder": freeze_encoder}
     _check_options(precision, {"gradient_checkpointing": gradient_checkpointing, **switches}, vocabulary, beams)
     device = resolve_device(device)
     counter = hf_tokenizers.load(name) if tokenizer is None else as_tokenizer(tokenizer)
     pieces = counter.vocabulary_size if counter else None
-    architecture = _build(transformers, name, device, vocabulary, pieces)
+    architecture = _build(name, device, vocabulary, pieces)
     model = architecture.model
     if architecture.is_seq2seq and not pieces:
         raise InputError(f"{name} has no tokenizer, and its labels are not characters. Give one with --tokenizer.")
@@ -93,9 +62,9 @@ def hf_workload(
         model.config.use_cache = defaults["use_cache"]
     trainer = object.__new__(transformers.Trainer)
     vars(trainer).update(model=model, args=SimpleNamespace(**defaults), optimizer=None, optimizer_cls_and_kwargs=None)
-    subject = Subject(architecture, trainer, device, architecture.made_up_batch)
+    parts = TrainerParts(architecture, trainer, device, architecture.made_up_batch)
     setup = describe_setup(
-        subject,
+        parts,
         precision=precision,
         checkpointing=bool(gradient_checkpointing),
         optimizer=optimizer or defaults["optim"],
@@ -103,19 +72,13 @@ def hf_workload(
         beams=int(architecture.is_seq2seq) if beams is None else beams,
         sampling_arguments={} if architecture.window_seconds else grouping_arguments(),
     )
-    configure(subject, setup)
-    return workload_for(subject, setup, f"hf:{name}", as_tokenizer(counter))
-
-
-def require_transformers() -> Any:
-    transformers = import_extra("transformers", "transformers", "A Hugging Face model")
-    import_extra("accelerate", "transformers", "A Hugging Face model")
-    return transformers
+    configure(parts, setup)
+    return workload_for(parts, setup, f"hf:{name}", as_tokenizer(counter))
 
 
 def default_arguments() -> dict[str, Any]:
     """The fields of the installed ``TrainingArguments``."""
-    return {field.name: field.default for field in dataclasses.fields(require_transformers().TrainingArguments)}
+    return {field.name: field.default for field in dataclasses.fields(transformers.TrainingArguments)}
 
 
 def grouping_arguments() -> Arguments:
@@ -127,34 +90,20 @@ def checkpointing_argument() -> str:
     return "activation_checkpointing" if "activation_checkpointing" in default_arguments() else "gradient_checkpointing"
 
 
-def describe_setup(subject: Subject, precision: str, beams: int, **choices: Any) -> TrainerSetup:
-    architecture = subject.architecture
+def describe_setup(parts: TrainerParts, precision: str, beams: int, **choices: Any) -> TrainerSetup:
+    architecture = parts.architecture
     return TrainerSetup(
-        precision="fp32" if precision == "fp16" and subject.device.type == "cpu" else precision,  # as accelerate does
+        precision="fp32" if precision == "fp16" and parts.device.type == "cpu" else precision,  # as accelerate does
         beams=beams,
         is_seq2seq=architecture.is_seq2seq,
-        min_eval_seconds=architecture.seconds_for(1),
         input_name=architecture.input_name,
         input_seconds=architecture.input_seconds(),
         inputs=architecture.input_bytes(),
         outputs=architecture.output_bytes(generates=beams > 0),
         checkpointing_argument=checkpointing_argument(),
-        transformers_version=require_transformers().__version__,
+        transformers_version=transformers.__version__,
         **choices,
     )
-
-
-def workload_for(subject: Subject, setup: TrainerSetup, name: str, tokenizer: Any) -> TrainerWorkload:
-    limits = structs.replace(subject.architecture.limits(), trainer=setup)
-    return TrainerWorkload(subject=subject, limits=limits, name=name, tokenizer=tokenizer, **_stepping(subject, setup))
-
-
-def _stepping(subject: Subject, setup: TrainerSetup) -> dict[str, Any]:
-    from preflight.integrations.hf.steps import Steps
-
-    steps = Steps(subject, setup)
-    state = [steps.model, steps.optimizer, steps.scaler]
-    return {"train_step": steps.train, "eval_step": steps.evaluate, "state": state}
 
 
 def _check_options(precision: str, switches: dict[str, Any], vocabulary: int | None, beams: int | None) -> None:
@@ -168,9 +117,7 @@ def _check_options(precision: str, switches: dict[str, Any], vocabulary: int | N
             raise InputError(f"{option} is {value!r}, expected a whole number, {least} or more.")
 
 
-def _build(
-    transformers: Any, name: str, device: torch.device, vocabulary: int | None, pieces: int | None
-) -> Architecture:
+def _build(name: str, device: torch.device, vocabulary: int | None, pieces: int | None) -> Architecture:
     folder = hf_tokenizers.local_folder(name)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)

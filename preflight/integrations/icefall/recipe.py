@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stderr
+from dataclasses import replace
 from io import StringIO
 from pathlib import Path
 from types import ModuleType
@@ -21,10 +22,11 @@ from lhotse.dataset import CutConcatenate
 
 from preflight.corpus.tokenizers import SentencePiece, as_tokenizer
 from preflight.errors import InputError
+from preflight.integrations.icefall.advice import Recipe
 from preflight.integrations.icefall.steps import RecipeSteps, mismatch
-from preflight.memory.profile import Recipe
-from preflight.models import import_file
+from preflight.memory.profile import Loaders, Setup
 from preflight.probing.workload import Workload
+from preflight.scripts import import_file
 
 SAMPLER_FLAGS = ("--max-duration", "--num-buckets", "--drop-last")
 
@@ -50,16 +52,20 @@ class LoadedRecipe(RecipeSteps):
             script=os.path.join(directory, "train.py"),
             flags=tuple(_without_sampler_flags(flags)),
             sampler_flags=tuple(flag for flag in SAMPLER_FLAGS if flag[2:].replace("-", "_") in params),
-            bucketing=bool(params.get("bucketing_sampler", True)),
-            world_size=values["requested_world_size"],
+        )
+        self._loaders = Loaders(
+            bucketing=bool(params.get("bucketing_sampler", True)), world_size=values["requested_world_size"]
         )
 
-    def workload(self, transforms: Sequence[Any] = (), recipe: Recipe | None = None) -> Workload:
-        return super().workload([*self._transforms, *transforms], recipe or self._recipe)
+    def workload(self, transforms: Sequence[Any] = ()) -> Workload:
+        workload = super().workload([*self._transforms, *transforms])
+        return replace(workload, loaders=self._loaders, setup=Setup.of("icefall", self._recipe))
 
 
-def recipe_workload(directory: str, flags: Sequence[str], device: Any = "cpu", tokenizer: Any = None) -> Workload:
-    return load_recipe(directory, flags, device, tokenizer).workload()
+def recipe_workload(
+    directory: str, recipe_flags: Sequence[str], device: Any = "cpu", tokenizer: Any = None
+) -> Workload:
+    return load_recipe(directory, recipe_flags, device, tokenizer).workload()
 
 
 def load_recipe(directory: str, flags: Sequence[str], device: Any = "cpu", tokenizer: Any = None) -> LoadedRecipe:

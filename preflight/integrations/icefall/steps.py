@@ -16,9 +16,8 @@ from lhotse import MonoCut, SupervisionSegment
 from preflight.errors import InputError
 from preflight.integrations.icefall.text import TextMaker, recipe_tokenizer
 from preflight.memory.limits import FrameRule, Limits
-from preflight.memory.profile import Recipe
 from preflight.memory.shape import Shape
-from preflight.probing.conformer import grad_scaler
+from preflight.probing.precision import grad_scaler
 from preflight.probing.prober import isolate
 from preflight.probing.snapshot import Snapshot
 from preflight.probing.workload import Workload
@@ -117,7 +116,7 @@ class RecipeSteps:
             if hasattr(module, "batch_count"):
                 module.batch_count = count
 
-    def workload(self, transforms: Sequence[Any] = (), recipe: Recipe | None = None) -> Workload:
+    def workload(self, transforms: Sequence[Any] = ()) -> Workload:
         self._choose_text()
         frames = self._subsampling()
         shortest = 0.0 if frames is None else (frames.offset + frames.stride - 0.5) / frames.rate
@@ -137,7 +136,6 @@ class RecipeSteps:
                 for key, value in self.params.items()
                 if isinstance(value, bool | int | float | str) and not _HARMLESS.search(key)
             },
-            recipe=recipe,
         )
 
     def _batch(self, shape: Shape) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from preflight import pipeline
+from preflight import checking
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.lazy import AnyOrder
 from preflight.corpus.scanner import scan
@@ -25,8 +25,9 @@ from preflight.planning.verdict import Verdict, judge
 from preflight.probing import ranks
 from preflight.probing.confirmation import confirm
 from preflight.probing.snapshot import Snapshot
+from preflight.probing.stages import run
 from preflight.probing.workload import Workload
-from preflight.report import verdict_text, wording
+from preflight.report import reasons, verdict_text, wording
 from preflight.samplers.cut_sampler import PlanSampler
 from preflight.units import parse_bytes
 
@@ -73,7 +74,7 @@ def check(
         )
         steps, workload, corpus, dev = _prepare(compute_loss, values, train_dl, None, valid_dl, settings)
     assert settings is not None
-    verdict = pipeline.check(
+    verdict = checking.check(
         corpus,
         workload,
         settings,
@@ -139,7 +140,7 @@ def sampler(
         path = Path(params["exp_dir"], PLAN_FILE) if "exp_dir" in params else None
         saved = Plan.from_file(path) if state and "preflight" in state and path and path.is_file() else None
 
-    plan = _confirmed_again(ranks.gather(saved)[0], workload, corpus, dev, memory, max_batch_seconds) or pipeline.run(
+    plan = _confirmed_again(ranks.gather(saved)[0], workload, corpus, dev, memory, max_batch_seconds) or run(
         corpus, workload, steps.device, memory, dev=dev, max_batch_seconds=max_batch_seconds, progress=False
     )
     with ranks.together():
@@ -247,7 +248,7 @@ def _log_plan(plan: Plan, corpus: Corpus, result: PlanSampler) -> None:
         *wording.budget_sentences(plan.budget),
         f"{outlook.steps_per_epoch:,} steps an epoch of {outlook.audio_per_step_seconds:,.0f} s of audio; schedules "
         f"should count each as max_duration {result.equivalent_max_duration}.",
-        *plan.profile.notes,
+        *map(reasons.note_text, plan.profile.notes),
     ]
     logger.info("%s", "\n".join(lines))
     for found in (*plan.dropped, *corpus.findings):

@@ -8,8 +8,9 @@ from matplotlib.ticker import PercentFormatter
 from msgspec import structs
 
 from preflight.memory.profile import Profile
-from preflight.planning.plan import Plan, Price
+from preflight.planning.plan import Plan, TighterLimits
 from preflight.report.plots.axes import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, legend, prepare
+from preflight.report.reasons import deduction_name
 from preflight.units import GiB, MiB, format_bytes
 
 
@@ -46,7 +47,7 @@ def breakdown(plan: Plan, *, ax: Axes | None = None) -> Axes:
         ("activations, gradients", mean - curve.resident_bytes, BLUE),
         ("room for error, noise", plan.forecast.peak_bytes - mean, SKY),
         ("unused", budget.usable_bytes - plan.forecast.peak_bytes, GREY),
-        *((item.name, item.bytes, PURPLE) for item in budget.deductions),
+        *((deduction_name(item), item.bytes, PURPLE) for item in budget.deductions),
     ]
     names, sizes, colors = zip(*(part for part in parts if part[1] >= 0.05 * MiB))
     shares = np.array(sizes) / budget.card_bytes
@@ -62,7 +63,7 @@ def breakdown(plan: Plan, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def priced_maxima(plan: Plan) -> list[Price]:
+def priced_maxima(plan: Plan) -> list[TighterLimits]:
     return [price for price in plan.prices if price.min_cut_seconds == plan.min_cut_seconds]
 
 

@@ -31,7 +31,7 @@ def whisper(tmp_path_factory):
 @pytest.mark.parametrize(("family", "settings"), FAMILIES)
 def test_the_frame_rule_is_where_the_real_loss_turns_infinite(tmp_path, family, settings):
     workload = load_workload(f"hf:{hf.save_ctc(tmp_path, family, **settings)}")
-    architecture, generator = workload.subject.architecture, random.Random(0)
+    architecture, generator = workload.parts.architecture, random.Random(0)
     model = architecture.model.eval()
     for samples in [generator.randrange(4000, 30_000) for _ in range(6)]:
         seconds = samples / hf.RATE

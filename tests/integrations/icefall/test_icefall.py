@@ -14,7 +14,7 @@ import preflight
 from preflight.corpus.tokenizers import FunctionTokenizer, as_tokenizer
 from preflight.integrations.icefall.recipe import load_recipe
 from preflight.integrations.icefall.text import TextMaker, recipe_tokenizer
-from preflight.models import import_file
+from preflight.scripts import import_file
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_an_unedited_recipe_gets_a_command_that_runs(cli, recipe, bucketing):
 def test_the_recipes_flags_reach_the_plan(recipe):
     workload = load_recipe(str(recipe), ["--use-ctc", "1", "--world-size", "4"]).workload()
     assert workload.limits.frames == preflight.FrameRule(offset=13, stride=4, count_repeats=True)
-    assert workload.recipe.world_size == 4
+    assert workload.loaders.world_size == 4
     same, other = (
         load_recipe(str(recipe), [flag, "1"]).workload().settings for flag in ("--max-duration", "--use-fp16")
     )

@@ -21,7 +21,7 @@ RECIPE_BUFFER_PER_BUCKET = 2_000  # the least that icefall's recipes give, and 1
 Bins = tuple[float, ...]
 
 
-class StockLevel(Struct, frozen=True):
+class SafeSettings(Struct, frozen=True):
     settings: SamplerSettings
     forecast: Forecast
     corners: tuple[Shape, ...]
@@ -45,7 +45,7 @@ def geometric_bins(first: np.ndarray, keep: KeepRule) -> list[Bins]:
 
 def best_flags(
     lengths: Lengths, capacity: Capacity, keep: KeepRule, bins: dict[int, Bins], most_duration: float
-) -> StockLevel | None:
+) -> SafeSettings | None:
     """Level 1. None when not even ``max_duration`` 1 is safe, or lhotse cannot bucket so few cuts."""
     base = SamplerSettings(max_duration=1, world_size=capacity.budget.world_size)
     trials = (
@@ -58,7 +58,7 @@ def best_flags(
     return _best(trials, capacity, keep, most_duration)
 
 
-def strict_flags(lengths: Lengths, capacity: Capacity, keep: KeepRule, most_duration: float) -> StockLevel | None:
+def strict_flags(lengths: Lengths, capacity: Capacity, keep: KeepRule, most_duration: float) -> SafeSettings | None:
     """Level 1 for a recipe whose flags choose SimpleCutSampler. Few pass it ``drop_last``, so none is assumed."""
     settings = SamplerSettings(sampler="simple", max_duration=1, world_size=capacity.budget.world_size)
     envelope = Envelope(lengths, capacity, (), strict=True)
@@ -78,7 +78,7 @@ def safe_for_validation(lengths: Lengths, capacity: Capacity, bins: Bins) -> int
 
 def validation_flags(
     lengths: Lengths, capacity: Capacity, keep: KeepRule, bins: dict[int, Bins], max_duration: float
-) -> StockLevel | None:
+) -> SafeSettings | None:
     """What a recipe's validation sampler does at training's ``max_duration``."""
     if not bins or not max_duration:
         return None
@@ -88,7 +88,7 @@ def validation_flags(
     return _level(Envelope(lengths, capacity, edges), settings, capacity, keep)
 
 
-def best_arguments(lengths: Lengths, capacity: Capacity, keep: KeepRule, bin_sets: Iterable[Bins]) -> StockLevel:
+def best_arguments(lengths: Lengths, capacity: Capacity, keep: KeepRule, bin_sets: Iterable[Bins]) -> SafeSettings:
     """Level 2. ``max_cuts`` 1 is always safe, so there always is one."""
 
     def trials() -> Iterator[tuple[Envelope, SamplerSettings]]:
@@ -115,7 +115,7 @@ def best_arguments(lengths: Lengths, capacity: Capacity, keep: KeepRule, bin_set
 
 def _best(
     trials: Iterable[tuple[Envelope, SamplerSettings]], capacity: Capacity, keep: KeepRule, most_duration: float
-) -> StockLevel | None:
+) -> SafeSettings | None:
     most_duration = min(most_duration, max(capacity.max_batch_seconds or np.inf, 1))
     best, fewest = None, np.inf
     for envelope, trial in trials:
@@ -160,10 +160,10 @@ def _batches(envelope: Envelope, settings: SamplerSettings) -> np.ndarray:
 
 def _level(
     envelope: Envelope, settings: SamplerSettings, capacity: Capacity, keep: KeepRule, worst: Iterable[Shape] = ()
-) -> StockLevel:
+) -> SafeSettings:
     spans, batches = envelope.spans, _batches(envelope, settings)
     corners = keep.bound(worst or envelope.corners(settings))
     padded = envelope.lengths.expected_longest(spans.first, spans.stop, spans.cuts / batches)
     lost = envelope.lost_share(settings)
     outlook = forecast(capacity, corners, batches, spans.cuts, spans.audio, padded, spans.tokens, lost)
-    return StockLevel(settings, outlook, corners)
+    return SafeSettings(settings, outlook, corners)

@@ -1,0 +1,85 @@
+"""``run``: the one pipeline, from data and a workload to a confirmed plan."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from msgspec import structs
+
+from preflight.corpus.corpus import Corpus
+from preflight.corpus.scanner import scan
+from preflight.errors import InputError
+from preflight.memory.profile import Profile
+from preflight.memory.shape import Shape
+from preflight.planning.nothing_fits import OverBudget
+from preflight.planning.plan import Plan, Request
+from preflight.planning.planner import plan, replan
+from preflight.probing import ranks
+from preflight.probing.calibration import calibrate
+from preflight.probing.confirmation import confirm
+from preflight.probing.explorer import Explorer
+from preflight.probing.meter import DeviceName, resolve_device
+from preflight.probing.prober import open_meter, probing
+from preflight.probing.workload import Order, Workload
+
+
+def run(
+    sources: object,
+    workload: Workload,
+    device: DeviceName = "cuda",
+    memory: str | int | None = None,
+    *,
+    dev: object = None,
+    world_size: int | None = None,
+    progress: bool = True,
+    **limits: float | None,
+) -> Plan:
+    """Scan, calibrate, plan and confirm.
+
+    >>> preflight.run("cuts.jsonl.gz", workload, "cpu", "24MiB", max_cut_seconds=20).confirmed
+    True
+
+    ``sources`` and ``dev`` are as for :func:`preflight.scan`, or already scanned. The other keyword arguments are
+    those of :func:`preflight.plan`.
+    """
+    request = Request(**limits)
+    order = Order(*scanned(workload, device, sources, dev, progress), device, memory, world_size, request, progress)
+    with workload.set_up_for(order) as chosen:
+        try:
+            return chosen.with_remedies(_confirmed_plan(chosen, order), order)
+        except OverBudget as error:
+            failure = replace(error)  # the error itself would keep the failed step's tensors alive
+        raise chosen.explained(failure, order)
+
+
+def scanned(
+    workload: Workload, device: DeviceName, sources: object, dev: object, progress: bool
+) -> tuple[Corpus, Corpus | None]:
+    def corpus_of(given: object) -> Corpus:
+        return given if isinstance(given, Corpus) else scan(given, workload=workload, progress=progress)
+
+    with ranks.together():
+        if not isinstance(workload, Workload):
+            raise InputError(f"Expected a preflight.Workload, got a {type(workload).__name__}.")
+        resolve_device(device)  # fails before a long scan, not after
+        return corpus_of(sources), None if dev is None else corpus_of(dev)
+
+
+def _confirmed_plan(workload: Workload, order: Order) -> Plan:
+    corpus, dev = workload.corpora_to_probe(order)
+    profile = calibrate(workload, corpus, order.device, order.memory, dev=dev, progress=order.progress)
+    draft = plan(order.corpus, profile, dev=order.dev, world_size=order.world_size, **structs.asdict(order.request))
+    if workload.worst_batches(draft) and any(found.kind == "cannot_fit" for found in draft.dropped):
+        draft = replan(draft, _probed_at_worst(draft, workload, order), order.corpus, order.dev)
+    return confirm(draft, workload, device=order.device, progress=order.progress)
+
+
+def _probed_at_worst(draft: Plan, workload: Workload, order: Order) -> Profile:
+    """One batch size depends on one shape, and the probes ended past it, at a cut that does not fit."""
+    profile, cuts = draft.profile, draft.keep.bound([Shape(1, draft.max_cut_seconds, draft.keep.max_cut_tokens)])
+    with probing(workload, open_meter(order.device, order.memory), "Calibrating", order.progress) as prober:
+        prober.warm_up(profile.train.measurements[0].shape)
+        explorer = Explorer(prober, draft.budget.usable_bytes, known=profile.train)
+        explorer.explore(list(cuts), cuts[0], draft.kept_cuts)
+    steps, ooms = profile.steps + prober.steps, profile.ooms + prober.ooms
+    return structs.replace(profile, train=explorer.curve(), steps=steps, ooms=ooms)

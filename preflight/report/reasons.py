@@ -1,0 +1,162 @@
+"""The English for each kind of finding, note and deduction. The fields in braces are its facts."""
+
+from preflight.corpus.findings import Example, Finding
+from preflight.memory.budget import Deduction
+from preflight.memory.profile import Remedy
+from preflight.notes import Facts, Note
+from preflight.planning.nothing_fits import NoCutKept, OverBudget
+from preflight.units import format_audio, format_bytes, format_seconds, plural, printable
+
+# What was found, reading on from "12 cuts: ", and what to do. Chunk and Merge are the repairs of preflight fix.
+FINDINGS = {
+    "invalid_duration": (
+        "duration is zero, negative, NaN or infinite{place}",
+        "They are left out of the plan. Remove them: one NaN silently turns lhotse's bucketing off.",
+    ),
+    "text_too_short": (
+        "text too short for the audio (under {limit:.2g} tokens/s, median {median:.3g})",
+        "The transcript is probably incomplete.",
+    ),
+    "text_too_long": (
+        "text too long for the audio (over {limit:.3g} tokens/s, median {median:.3g})",
+        "The segment's times are probably wrong.",
+    ),
+    "supervision_outside_cut": (
+        "a supervision starts before or ends after the cut",
+        "lhotse's validate_for_asr stops training at the first one.",
+    ),
+    "no_supervision": ("no supervision", "Recipes that expect one a cut fail on these."),
+    "several_supervisions": (
+        "several supervisions",
+        "Recipes that expect one a cut need trim_to_supervisions or merge_supervisions.",
+    ),
+    "unknown_pieces": (
+        "the tokenizer turns much of the text into unknown pieces",
+        "Check letter case, punctuation and language: real token counts would differ.",
+    ),
+    "no_text": ("no text", "A missing text breaks lhotse's collation."),
+    "duplicate_id": (
+        "id already used by an earlier cut",
+        "Make the ids unique: K2SpeechRecognitionDataset rejects a batch that holds one twice.",
+    ),
+    "mixed_sampling_rates": ("{odd}, while most cuts have {usual}", "Resample to one rate; a batch cannot mix them."),
+    "mixed_feature_sizes": (
+        "{odd}, while most cuts have {usual}",
+        "Extract all features with one configuration; a batch cannot mix them.",
+    ),
+    "lhotse_refuses": (
+        "lhotse itself would refuse {what}",
+        "The figures here are right, but clean the file before training.",
+    ),
+    "below_min_cut_seconds": ("shorter than your {limit:g} s", "Merge"),
+    "above_max_cut_seconds": ("longer than your {limit:g} s", "Chunk"),
+    "too_short_for_model": ("shorter than the {seconds} that the model needs", "Merge"),
+    "too_long_for_model": ("longer than the {seconds} that the model takes", "Chunk"),
+    "too_many_tokens": ("more than the {limit} tokens that the model takes", "Chunk"),
+    "too_few_frames": (
+        "more tokens than the model has frames for, so the loss is infinite",
+        "Drop them, or let preflight fix set them aside.",
+    ),
+    "cannot_fit": ("cannot fit even alone{reach}", "Chunk"),
+    "past_length_limit": ("at least as long as a cut that cannot fit ({seconds})", "Chunk"),
+}
+
+NOTES = {
+    "text": "{text}",  # an integration's own words, or from a file of format version 1
+    "no_validation_step": "No validation step was measured; it is sized as a training step.",
+    "dev_limits_max_duration": "The dev set, not training, limits --max-duration: recipes use one value for both.",
+    "buffer_can_stall": "buffer_size is less than a batch for each bucket, so with drop_last an epoch can end early.",
+    "invalid_durations": "This holds only once the cuts with invalid durations are filtered out.",
+    "short_cut_fails": "The model fails on a cut of {limit:g} s alone ({cause}).",
+    "batch_ceiling": "Batch size is limited by more than memory: {shape} failed with: {cause}",
+    "no_optimizer_step": "No torch optimizer stepped in train_step, so no optimizer state is counted.",
+    "never_held": "Its worst batches still surprised after {rounds} rounds: peaks vary too wildly.",
+}
+
+DEDUCTIONS = {
+    "cuda_context": "CUDA context",
+    "cuda_context_and_nccl": "CUDA context and NCCL",
+    "nccl": "NCCL",
+    "ddp_buckets": "DDP buckets",
+}
+
+
+def _fill(template: str, facts: Facts) -> str:
+    seconds = format_seconds(float(facts.get("seconds") or 0))
+    shown = {
+        "seconds": seconds,
+        "reach": f" (the limit on this card is {seconds})" * bool(facts.get("seconds")),
+        "place": f" ({facts.get('place')})" * bool(facts.get("place")),
+    }
+    return template.format_map(facts | shown)
+
+
+def note_text(note: Note) -> str:
+    return _fill(NOTES[note.kind], note.facts)
+
+
+def deduction_name(deduction: Deduction) -> str:
+    return DEDUCTIONS.get(deduction.kind, deduction.kind.replace("_", " "))
+
+
+def finding_summary(found: Finding) -> str:
+    return str(found.facts.get("summary") or _fill(FINDINGS[found.kind][0], found.facts))
+
+
+def finding_advice(found: Finding) -> str:
+    advice = str(found.facts.get("advice") or FINDINGS[found.kind][1])
+    if "sound_cuts" not in found.facts:
+        return advice
+    good, audio = int(found.facts["sound_cuts"] or 0), format_audio(float(found.facts["sound_seconds"] or 0))
+    repair = f"{advice} {plural(good, 'cut')} with preflight fix to keep {audio}."
+    drop = f"Drop {plural(found.count - good, 'cut')} whose text does not match the audio."
+    return " ".join([repair] * (good > 0) + [drop] * (good < found.count))
+
+
+def example_text(cut: Example, id_width: int) -> str:
+    length = "no finite duration" if cut.seconds is None else format_seconds(cut.seconds)
+    return f"{printable(cut.id, id_width)} ({length}" + (f", {plural(cut.words, 'word')})" if cut.words else ")")
+
+
+def ranking(remedies: tuple[Remedy, ...]) -> str:
+    if not remedies:
+        return "Checkpointing, mixed precision, freezing and a light optimizer are all in use or do not apply."
+    results = (
+        f"{r.name}: " + (f"failed with {r.failure}" if r.failure else f"{r.batch_size or 'none'}") for r in remedies
+    )
+    return f"The batch size measured with each remedy, best first: {'; '.join(results)}."
+
+
+def no_cut_kept(error: NoCutKept) -> str:
+    causes = [f"{plural(found.count, 'cut')} {finding_summary(found)}" for found in error.dropped]
+    return f"No cut can be trained on: {'; '.join(causes) or 'no duration is valid'}."
+
+
+def over_budget(error: OverBudget) -> str:
+    model, budget, needed, measured = error.model, error.budget, error.needed_bytes, error.remedies
+    has_state = needed is not None or model.optimizer_bytes > 0.1 * model.gradient_bytes
+    optimizer = f"optimizer state {format_bytes(model.optimizer_bytes)}"
+    parts = [
+        f"weights {format_bytes(model.weight_bytes)}",
+        f"gradients {format_bytes(model.gradient_bytes)}",
+        optimizer if has_state else "optimizer state that did not fit (Adam's is twice the gradients)",
+    ]
+    fixed = model.weight_bytes + model.gradient_bytes + model.optimizer_bytes
+    helps = ["a larger card", "a smaller model or frozen layers", "an optimizer with less state"]
+    if measured is not None:
+        shorter = [f"clips shorter than {format_seconds(error.seconds)}"] if error.seconds else []
+        helps = [] if any(remedy.batch_size for remedy in measured) else ["a larger card", "a smaller model", *shorter]
+    elif fixed + (0 if has_state else 2 * model.gradient_bytes) < 0.7 * budget.usable_bytes:
+        helps = ["mixed precision", "gradient checkpointing", "shorter cuts (preflight fix)", *helps[:2]]
+    if budget.is_shared:
+        holders = ", ".join(f"{held.name} (pid {held.pid}, {format_bytes(held.bytes)})" for held in budget.holders)
+        helps.insert(0, f"freeing the card of {holders or 'its other processes'}")
+    taken = "".join(f" - {format_bytes(item.bytes)} {deduction_name(item)}" for item in budget.deductions)
+    usable = format_bytes(max(budget.usable_bytes, 0)) + f" ({format_bytes(budget.card_bytes)}{taken})" * bool(taken)
+    need = f"needs {format_bytes(needed)}" if needed else "runs out of memory"
+    return "Validation: " * error.in_validation + (
+        f"Nothing fits: one {'short cut' if measured is None else 'clip'} {need}, "
+        f"and the budget is {usable}. The fixed cost of {model.name} is {format_bytes(fixed)}: {', '.join(parts)}."
+        + ("" if measured is None else f" {ranking(measured)}")
+        + f" What would help: {'; '.join(helps)}." * bool(helps)
+    )
