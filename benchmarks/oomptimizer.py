@@ -10,7 +10,7 @@ import torch
 
 from preflight import Shape
 from preflight.planning.lengths import estimate_bins
-from preflight.probing.meter import open_meter
+from preflight.probing.prober import open_meter
 
 BINS, START, GAP = 30, 32, 0.05
 

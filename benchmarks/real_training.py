@@ -11,7 +11,7 @@ import torch
 
 from preflight.corpus.cutsets import transcript
 from preflight.probing.conformer import FEATURES, SIZES, ConformerTrainer
-from preflight.probing.meter import open_meter
+from preflight.probing.prober import open_meter
 
 
 class ConformerTrainee:

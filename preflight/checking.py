@@ -44,17 +44,11 @@ def check(
     :param replay_epochs: for unsafe settings, run lhotse's sampler this long to see if it meets a bad batch.
     """
 
+    limits = {"min_cut_seconds": min_cut_seconds, "max_cut_seconds": max_cut_seconds}
+
     def judged(profile: Profile) -> Verdict:
-        return judge(
-            corpus,
-            profile,
-            settings,
-            memory if isinstance(model, Profile) else None,
-            dev=dev_corpus,
-            dev_settings=dev_settings,
-            min_cut_seconds=min_cut_seconds,
-            max_cut_seconds=max_cut_seconds,
-        )
+        size = memory if isinstance(model, Profile) else None  # calibration has recorded it
+        return judge(corpus, profile, settings, size, dev=dev_corpus, dev_settings=dev_settings, **limits)
 
     if isinstance(model, Profile):
         corpus, dev_corpus = (

@@ -11,6 +11,7 @@ import random
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from checks.gpu import _runs
@@ -71,7 +72,6 @@ def _plan(arguments, name, scratch):
     import numpy as np
 
     import preflight
-    from preflight.integrations.hf.pipeline import run
     from preflight.models import load_workload
 
     gibibytes, options = MODELS[name]
@@ -80,7 +80,9 @@ def _plan(arguments, name, scratch):
         memory, options = REHEARSAL_BYTES, options | {"precision": "bf16"}
     workload = load_workload(f"hf:{_folder(arguments, name, scratch)}", arguments.device, None, options)
     corpus = preflight.scan(arguments.manifest, workload=workload, progress=False)
-    plan = run(corpus, workload, memory, max_cut_seconds=30, measure_remedies=False, progress=False)
+    plan = preflight.run(
+        corpus, replace(workload, measure_remedies=False), arguments.device, memory, max_cut_seconds=30, progress=False
+    )
     plan.to_file(scratch / "plan.json")
     answer = plan.for_trainer()
     kept = answer.keep.allows(corpus.seconds, corpus.tokens, corpus.repeats)
@@ -92,7 +94,7 @@ def _plan(arguments, name, scratch):
         "probe_steps": plan.profile.steps,
         "probe_ooms": plan.profile.ooms,
         "budget_bytes": plan.budget.usable_bytes,
-        "deductions": {item.name: item.bytes for item in plan.budget.deductions},
+        "deductions": {item.kind: item.bytes for item in plan.budget.deductions},
         "bound_bytes": answer.peak_bytes,
         "eval_bound_bytes": answer.eval_peak_bytes,
     }
@@ -103,7 +105,7 @@ def _train(arguments, name, scratch):
     import torch
 
     import preflight
-    from preflight.probing.meter import open_meter
+    from preflight.probing.prober import open_meter
 
     plan = preflight.Plan.from_file(scratch / "plan.json")
     answer, steps = plan.for_trainer(), arguments.steps or 16

@@ -131,12 +131,7 @@ def judge(
         most = (validation.nearest and validation.nearest.settings.max_duration) or 0
     nearest = None
     if (nearest_settings := _nearest(safe_envelope, settings, most)) is not None:
-        nearest = Nearest(
-            nearest_settings,
-            keep,
-            fatal,
-            keep.bound(safe_envelope.corners(nearest_settings)),
-        )
+        nearest = Nearest(nearest_settings, keep, fatal, keep.bound(safe_envelope.corners(nearest_settings)))
 
     never_filled = envelope.never_filled(settings) & settings.drop_last & (not settings.is_strict)
     never_sampled = len(corpus) - sampled.sum() + (envelope.spans.stop - envelope.spans.first)[never_filled].sum()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from preflight.probing.meter import open_meter
+from preflight.probing.prober import open_meter
 
 transformers = pytest.importorskip("transformers")
 

@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 
 import hf_models as hf
 import numpy as np
@@ -16,7 +17,6 @@ from places import ROOT, SUPPORT
 
 import preflight
 import preflight.hf
-from preflight.integrations.hf import pipeline
 from preflight.units import parse_bytes
 
 datasets = pytest.importorskip("datasets")
@@ -45,7 +45,9 @@ def assert_tight(peak, bound):
 def test_wav2vec2_trains_and_evaluates_just_under_the_bound(wav2vec2, rows, tmp_path, options, effective):
     workload = preflight.hf.workload(wav2vec2, **options)
     corpus = preflight.scan(hf.write_manifest(tmp_path / "cuts.jsonl", PAIRS), workload=workload)
-    answer = pipeline.run(corpus, workload, "48MiB", dev=corpus, effective_batch_size=effective).for_trainer()
+    answer = preflight.run(
+        corpus, replace(workload, effective_batch_size=effective), "cpu", "48MiB", dev=corpus
+    ).for_trainer()
     model = hf.build_model(wav2vec2)
     if options:
         model.freeze_feature_encoder()
@@ -67,7 +69,7 @@ def test_wav2vec2_trains_and_evaluates_just_under_the_bound(wav2vec2, rows, tmp_
 def test_a_clip_that_cannot_fit_does_not_loosen_the_bound(wav2vec2, rows, tmp_path):
     workload = preflight.hf.workload(wav2vec2)
     corpus = preflight.scan(hf.write_manifest(tmp_path / "cuts.jsonl", [*PAIRS, (40.0, "a fox")]), workload=workload)
-    plan = pipeline.run(corpus, workload, "32MiB", measure_remedies=False)
+    plan = preflight.run(corpus, replace(workload, measure_remedies=False), "cpu", "32MiB")
     answer = plan.for_trainer()
     trainer = hf.make_trainer(wav2vec2, [rows[0]] * 20, rows[:1], tmp_path, max_steps=2, **answer.arguments)
     assert plan.dropped[0].kind == "cannot_fit"
