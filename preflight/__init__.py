@@ -7,23 +7,27 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from preflight.checking import check
-    from preflight.corpus.corpus import Corpus
-    from preflight.corpus.scanner import scan
-    from preflight.errors import InputError, NothingFits, PreflightError, ProfileMismatch, UnsafeSettings
-    from preflight.fixing import fix
-    from preflight.memory.limits import FrameRule
-    from preflight.memory.limits import Limits
-    from preflight.memory.profile import Profile
-    from preflight.memory.shape import Shape
-    from preflight.models import load_workload
-    from preflight.planning.plan import Plan
-    from preflight.planning.planner import plan
-    from preflight.planning.settings import SamplerSettings
-    from preflight.probing.calibration import calibrate
-    from preflight.probing.confirmation import confirm
-    from preflight.probing.stages import run
-    from preflight.probing.workload import Workload
+    from preflight.checking import check as check
+    from preflight.corpus.corpus import Corpus as Corpus
+    from preflight.corpus.scanner import scan as scan
+    from preflight.errors import InputError as InputError
+    from preflight.errors import NothingFits as NothingFits
+    from preflight.errors import PreflightError as PreflightError
+    from preflight.errors import ProfileMismatch as ProfileMismatch
+    from preflight.errors import UnsafeSettings as UnsafeSettings
+    from preflight.fixing import fix as fix
+    from preflight.memory.limits import FrameRule as FrameRule
+    from preflight.memory.limits import Limits as Limits
+    from preflight.memory.profile import Profile as Profile
+    from preflight.memory.shape import Shape as Shape
+    from preflight.models import load_workload as load_workload
+    from preflight.planning.plan import Plan as Plan
+    from preflight.planning.planner import plan as plan
+    from preflight.planning.settings import SamplerSettings as SamplerSettings
+    from preflight.probing.calibration import calibrate as calibrate
+    from preflight.probing.confirmation import confirm as confirm
+    from preflight.probing.stages import run as run
+    from preflight.probing.workload import Workload as Workload
 
 __version__ = "0.1.0"
 
