@@ -2,16 +2,18 @@
 
 import enum
 import struct
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, compress, repeat
 from typing import Any
 
 import msgspec
 import numpy as np
 from isal import isal_zlib
 
+from preflight.corpus.lines import Block
 from preflight.corpus.records import NO_FEATURES, Cut, Features
-from preflight.corpus.tokenizers import Tokenizer, code_points
+from preflight.corpus.tokens import Tokenizer, code_points
 
 SUPERVISION_TOLERANCE_SECONDS = 0.002  # lhotse's validate_for_asr
 MAX_VALID_SECONDS = 1e9  # past this, a duration is a number in another unit
@@ -50,53 +52,75 @@ class Chunk:
     def __len__(self) -> int:
         return len(self.id_hashes)
 
+    def set_columns(self, **values: np.ndarray) -> None:
+        for name, column in values.items():
+            counts = np.minimum(column, 0xFFFF) if COLUMN_TYPES[name] is np.uint16 else column
+            self.columns[name] = counts.astype(COLUMN_TYPES[name], copy=False)
 
-def is_valid(seconds: Any) -> Any:
+    def set_tokens(self, labels: np.ndarray, tokens: np.ndarray, is_empty: np.ndarray, unknown_id: int | None) -> None:
+        """``labels`` holds the ids of all rows end to end, and ``tokens`` how many belong to each."""
+        flags = is_empty * Flag.NO_TEXT
+        if unknown_id is not None:
+            flags += (count_per_row(labels == unknown_id, tokens) > UNKNOWN_SHARE * tokens) * Flag.UNKNOWN_PIECES
+        self.set_columns(tokens=tokens, repeats=count_repeats(labels, tokens), flags=flags)
+
+    def of_block(self, block: Block, lines: int, kept: Iterable[bool] = repeat(True)) -> "Chunk":
+        """Notes that it was read from this block: a row from each line that is not blank, and is kept."""
+        self.lines = lines
+        if not (valid := is_valid(self.columns["seconds"])).all():
+            numbers = (number for number, line in enumerate(bytes(block).splitlines(), 1) if line.strip())
+            self.invalid_line = list(compress(numbers, kept))[valid.argmin()]
+        return self
+
+
+def is_valid(seconds: float | np.ndarray) -> Any:
+    """A bool for a number, a mask for an array."""
     return (seconds > 0) & (seconds < MAX_VALID_SECONDS)
+
+
+def clip_chunk(
+    ids: list[str],
+    seconds: Sequence[float],
+    texts: Sequence[str | None],
+    formats: Sequence[Features | int],
+    tokenizer: Tokenizer,
+) -> Chunk:
+    """The chunk of clips with a transcript each. A format is a clip's features, or only its sampling rate."""
+    known = [text or "" for text in texts]
+    labels, tokens = tokenizer.encode_all(known)
+    words = _count_words(*((labels, tokens) if type(tokenizer) is Tokenizer else Tokenizer().encode_all(known)))
+    chunk = Chunk({}, *_formats(formats), pack_ids(ids), _hash_ids(ids))
+    chunk.set_columns(seconds=_floats(seconds), words=words)
+    chunk.set_tokens(labels, tokens, words == 0, tokenizer.unknown_id)
+    return chunk
 
 
 def to_chunk(cuts: list[Cut], tokenizer: Tokenizer) -> Chunk:
     """``cuts`` must be flattened."""
-    count = len(cuts)
-    seconds = _floats([cut.duration for cut in cuts])
     groups = [cut.supervisions for cut in cuts]
     try:
         supervisions = [only for (only,) in groups]
-        group_sizes = np.ones(count, np.int64)
-        texts = [supervision.text or "" for supervision in supervisions]
+        group_sizes = np.ones(len(cuts), np.int64)
+        texts = [supervision.text for supervision in supervisions]
     except ValueError:
         supervisions = list(chain.from_iterable(groups))
-        group_sizes = np.fromiter(map(len, groups), np.int64, count)
+        group_sizes = np.fromiter(map(len, groups), np.int64, len(cuts))
         texts = [" ".join([s.text for s in group if s.text]) for group in groups]
+    formats = [cut.recording.sampling_rate if cut.features is NO_FEATURES else cut.features for cut in cuts]
+    chunk = clip_chunk([cut.id for cut in cuts], [cut.duration for cut in cuts], texts, formats, tokenizer)
 
-    ids, tokens = tokenizer.encode_all(texts)
-    characters, lengths = (ids, tokens) if type(tokenizer) is Tokenizer else Tokenizer().encode_all(texts)
-    words = _count_words(characters, lengths)
-
-    flags = (group_sizes == 0) * Flag.NO_SUPERVISION + (group_sizes > 1) * Flag.SEVERAL_SUPERVISIONS
-    flags += ((words == 0) & (group_sizes > 0)) * Flag.NO_TEXT
-    owner = np.repeat(np.arange(count), group_sizes)
+    flags, owner = chunk.columns["flags"], np.repeat(np.arange(len(cuts)), group_sizes)
+    flags[group_sizes == 0] ^= Flag.NO_SUPERVISION | Flag.NO_TEXT
+    flags[group_sizes > 1] |= int(Flag.SEVERAL_SUPERVISIONS)
     starts = _floats([s.start for s in supervisions])
     with np.errstate(invalid="ignore", over="ignore"):
         ends = np.round(starts + _floats([s.duration for s in supervisions]), 8)
-    inside = (starts >= -SUPERVISION_TOLERANCE_SECONDS) & (ends <= seconds[owner] + SUPERVISION_TOLERANCE_SECONDS)
-    flags[owner[~inside]] |= Flag.STICKS_OUT
-    if tokenizer.unknown_id is not None:
-        flags += (count_per_row(ids == tokenizer.unknown_id, tokens) > UNKNOWN_SHARE * tokens) * Flag.UNKNOWN_PIECES
-
-    values = {"seconds": seconds, "tokens": tokens, "flags": flags}
-    values["repeats"] = np.minimum(count_repeats(ids, tokens), 0xFFFF)
-    values["words"] = np.minimum(words, 0xFFFF)
-    cut_ids = [cut.id for cut in cuts]
-    return Chunk(
-        {name: values[name].astype(kind, copy=False) for name, kind in COLUMN_TYPES.items()},
-        *_formats(cuts),
-        pack_ids(cut_ids),
-        _hash_ids(cut_ids),
-    )
+    limits = chunk.columns["seconds"][owner] + SUPERVISION_TOLERANCE_SECONDS
+    flags[owner[~((starts >= -SUPERVISION_TOLERANCE_SECONDS) & (ends <= limits))]] |= int(Flag.STICKS_OUT)
+    return chunk
 
 
-def _floats(values: list[float]) -> np.ndarray:
+def _floats(values: Sequence[float]) -> np.ndarray:
     return np.frombuffer(struct.pack(f"{len(values)}d", *values))  # twice as fast as numpy's own conversions
 
 
@@ -129,8 +153,7 @@ def count_per_row(marks: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return counts
 
 
-def _formats(cuts: list[Cut]) -> tuple[list[Features], np.ndarray]:
-    keys = [cut.recording.sampling_rate if cut.features is NO_FEATURES else cut.features for cut in cuts]
+def _formats(keys: Sequence[Features | int]) -> tuple[list[Features], np.ndarray]:
     if keys and keys.count(keys[0]) == len(keys):
         numbers, index = {keys[0]: 0}, np.zeros(len(keys), np.uint8)
     else:
@@ -152,7 +175,7 @@ def unpack_ids(packed: bytes) -> list[str]:
 
 
 def _hash_ids(ids: list[str]) -> np.ndarray:
-    """64 bits an id, the same in every process, unlike ``hash``. Equal hashes are checked against the ids."""
+    """The same in every process, unlike ``hash``. Among 30 million ids, a clash has odds of 1 in 40,000."""
     lengths = np.fromiter(map(len, ids), np.int64, len(ids))
     hashes = lengths.astype(np.uint64)
     if lengths.any():
@@ -162,3 +185,22 @@ def _hash_ids(ids: list[str]) -> np.ndarray:
         places = np.arange(len(characters)) - np.repeat(starts, lengths[lengths > 0])
         hashes[lengths > 0] += np.add.reduceat(weights[places] * characters, starts)
     return hashes
+
+
+def slices(length: int, size: int = 1 << 20) -> Iterator[slice]:
+    """Working on a column a slice at a time keeps temporaries from growing with the corpus."""
+    for start in range(0, length, size):
+        yield slice(start, min(start + size, length))
+
+
+def largest_rows(score: np.ndarray, chosen: np.ndarray, count: int, sign: int = 1) -> np.ndarray:
+    """The ``count`` chosen rows with the largest ``sign * score``, largest first; earlier rows win ties."""
+    best = np.empty(0, np.int64)
+    for part in slices(len(score), 1 << 16):
+        rows = np.flatnonzero(chosen[part]) + part.start
+        if len(best) == count:
+            rows = rows[sign * score[rows] > sign * score[best[-1]]]
+        if len(rows):
+            rows = np.concatenate([best, rows])
+            best = rows[np.argsort(-sign * score[rows].astype(np.float64), kind="stable")[:count]]
+    return best

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from msgspec import Struct
 
-from preflight.corpus.columns import COLUMN_TYPES, is_valid, pack_ids
+from preflight.corpus.columns import COLUMN_TYPES, is_valid, pack_ids, slices
+from preflight.corpus.columns import largest_rows as largest_rows
+from preflight.corpus.findings import Finding, find_faults
 from preflight.corpus.ids import IdStore
 from preflight.corpus.records import Features, count_frames
 from preflight.token_unit import TokenUnit
 
 if TYPE_CHECKING:
-    from preflight.corpus.findings import Finding
+    import pandas
 
-SLICE_ROWS = 1 << 20
+Value = TypeVar("Value")
 
 
 class Source(Struct, frozen=True):
@@ -27,11 +30,17 @@ class Source(Struct, frozen=True):
     name: str
     cuts: int
     weight: float | None = None
+    format: str = "cuts"  # an entry of formats.FORMATS
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Corpus:
-    """What :func:`preflight.scan` returns. The columns are read-only numpy arrays."""
+    """What :func:`preflight.scan` returns. The columns are read-only numpy arrays.
+
+    >>> corpus = preflight.scan([{"duration": 1.5, "text": "good morning"}, {"duration": 40.0, "text": "yes"}])
+    >>> list(corpus.take(corpus.seconds > 20).ids)
+    ['row 1']
+    """
 
     seconds: np.ndarray
     tokens: np.ndarray
@@ -91,14 +100,17 @@ class Corpus:
     @property
     def tokens_per_second(self) -> np.ndarray:
         """NaN where the duration is invalid."""
+        rates = np.full(len(self), np.nan, np.float32)
         with np.errstate(over="ignore"):
-            return np.divide(
-                self.tokens,
-                self.seconds,
-                out=np.full(len(self), np.nan, np.float32),
-                where=self.valid,
-                casting="unsafe",
-            )
+            return np.divide(self.tokens, self.seconds, out=rates, where=self.valid, casting="unsafe")
+
+    def count_by(self, value_of: Callable[[Features], Value]) -> dict[Value, int]:
+        """How many cuts have each value of their format. Those that do not state it are left out."""
+        counts: Counter[Value] = Counter()
+        for rows in slices(len(self)):
+            for features, count in zip(self.formats, np.bincount(self.format_index[rows]).tolist()):
+                counts[value_of(features)] += count
+        return {value: count for value, count in counts.items() if value and count}
 
     @cached_property
     def has_text(self) -> bool:
@@ -110,11 +122,9 @@ class Corpus:
 
     @cached_property
     def findings(self) -> tuple[Finding, ...]:
-        from preflight.corpus.findings import find_faults
-
         return find_faults(self)
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> pandas.DataFrame:
         """A frame with a row for each cut. It needs pandas, and holds every id in memory."""
         import pandas
 
@@ -132,24 +142,5 @@ class Corpus:
             **{name: getattr(self, name)[rows] for name in (*COLUMN_TYPES, "format_index")},
             ids=IdStore([(pack_ids(self.ids.take(part)), len(part)) for part in parts]),
             duplicate_rows=np.flatnonzero(np.isin(rows, self.duplicate_rows)),
-            sources=(Source(", ".join(source.name for source in self.sources), len(rows)),),
+            sources=(Source(", ".join(one.name for one in self.sources), len(rows), None, self.sources[0].format),),
         )
-
-
-def slices(length: int, size: int = SLICE_ROWS) -> Iterator[slice]:
-    """Working on a column a slice at a time keeps temporaries from growing with the corpus."""
-    for start in range(0, length, size):
-        yield slice(start, min(start + size, length))
-
-
-def largest_rows(score: np.ndarray, chosen: np.ndarray, count: int, sign: int = 1) -> np.ndarray:
-    """The ``count`` chosen rows with the largest ``sign * score``, largest first; earlier rows win ties."""
-    best = np.empty(0, np.int64)
-    for part in slices(len(score), 1 << 16):
-        rows = np.flatnonzero(chosen[part]) + part.start
-        if len(best) == count:
-            rows = rows[sign * score[rows] > sign * score[best[-1]]]
-        if len(rows):
-            rows = np.concatenate([best, rows])
-            best = rows[np.argsort(-sign * score[rows].astype(np.float64), kind="stable")[:count]]
-    return best

@@ -1,22 +1,31 @@
 """JSON and YAML to cut records: typed decoding of whole blocks, and a forgiving path that explains what is wrong."""
 
+from __future__ import annotations
+
 import json
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 import numpy as np
 
-from preflight.corpus.lines import BadLine
+from preflight.corpus.lines import NOT_UTF8, BadLine, Block, LineFile, decode_text
 from preflight.corpus.records import NO_DURATION, PLAIN_TYPES, Cut, Supervision, flatten
+
+if TYPE_CHECKING:
+    import yaml
 
 MAX_NESTING = 200
 MAX_YAML_EXPANSION = 100  # aliases may multiply a document's nodes by this much
 
+Record = TypeVar("Record")
 Refusals = set[str]  # what lhotse itself would refuse in a file that preflight can read
 
 _DECODER = msgspec.json.Decoder(Cut)
+_DECODING_ERRORS = (msgspec.MsgspecError, ValueError, OverflowError, RecursionError)
 _TOO_DEEP = f"values are nested past the limit of {MAX_NESTING} levels. Check how the file was written."
 _SEPARATORS = re.compile(r"[ \t\r\n]*(,?)[ \t\r\n]*")
 _NOT_CUTS = "Make cuts with CutSet.from_manifests, or scan the recordings and their supervisions together."
@@ -30,37 +39,82 @@ def _fields(record: type[msgspec.Struct]) -> dict[str, bool]:
 _CUT_FIELDS, _SUPERVISION_FIELDS = _fields(Cut), _fields(Supervision)
 
 
-def decode_lines(block: bytes | memoryview, refusals: Refusals) -> tuple[list[Cut], int]:
+def decode_lines(block: Block, refusals: Refusals) -> tuple[list[Cut], int]:
     """The flattened cuts of a block of JSON lines, and its number of lines."""
+    cuts, lines = _decode(block, _flat_cuts, partial(to_cut, refusals=refusals))
+    if len(cuts) < lines:
+        refusals.add("blank lines")
+    return cuts, lines
+
+
+def _flat_cuts(block: Block) -> list[Cut]:
+    cuts = _DECODER.decode_lines(block)
+    for cut in cuts:
+        if cut.type not in PLAIN_TYPES or cut.duration is NO_DURATION:
+            flatten(cut, cut.type)
+    return cuts
+
+
+def decode_records(block: Block, kind: type[Record]) -> tuple[list[Record], int]:
+    """The same for records of another kind."""
+    return _decode(block, msgspec.json.Decoder(kind).decode_lines, partial(_to_record, kind))
+
+
+def _decode(
+    block: Block, fast: Callable[[Block], list[Record]], forgiving: Callable[[object, int], Record]
+) -> tuple[list[Record], int]:
     codes = np.frombuffer(block, np.uint8)
     if codes.max(initial=0) >= 0x80:
         decode_text(block)  # the decoder does not look inside the fields it skips
-    try:
-        cuts = _DECODER.decode_lines(block)
-        if len(cuts) == np.count_nonzero(codes == 10) + int(codes[-1] != 10):
-            for cut in cuts:
-                if cut.type not in PLAIN_TYPES or cut.duration is NO_DURATION:
-                    flatten(cut, cut.type)
-            return cuts, len(cuts)
-    except (msgspec.MsgspecError, ValueError, RecursionError):
-        pass
-    lines = bytes(block).splitlines()
-    cuts = []
+    with suppress(*_DECODING_ERRORS):
+        records = fast(block)
+        if len(records) == np.count_nonzero(codes == 10) + int(codes[-1] != 10):
+            return records, len(records)
+    records, lines = [], bytes(block).splitlines()
     for number, line in enumerate(lines, 1):
         if line.strip():
-            cuts.append(_decode_line(line, number, refusals))
-        else:
-            refusals.add("blank lines")
-    return cuts, len(lines)
+            try:
+                (record,) = fast(line)
+            except _DECODING_ERRORS:
+                record = forgiving(parse_line(line, number), number)
+            records.append(record)
+    return records, len(lines)
 
 
-def _decode_line(line: bytes, number: int, refusals: Refusals) -> Cut:
+def _to_record(kind: type[Record], item: object, line: int) -> Record:
     try:
-        cut = _DECODER.decode(line)
-        flatten(cut, cut.type)
-        return cut
-    except (msgspec.MsgspecError, ValueError, RecursionError):
-        return to_cut(parse_line(line, number), number, refusals)
+        _require_seconds(item)
+        return msgspec.convert(item, kind)
+    except _DECODING_ERRORS as error:
+        raise _bad_field(line, error) from None
+
+
+def file_records(path: str, kind: type[Record]) -> Iterator[Record]:
+    """The items of a manifest in any syntax."""
+    lines = 0
+    with LineFile(path) as file:
+        try:
+            if file.syntax != ".jsonl":
+                yield from (_to_record(kind, item, line) for line, item in items(file))
+                return
+            for block in file:
+                records, count = decode_records(block, kind)
+                lines += count
+                yield from records
+        except BadLine as fault:
+            raise fault.located(path, lines) from None
+
+
+def first_item(file: LineFile) -> object:
+    if file.syntax == ".jsonl":
+        return parse_line(file.head.lstrip().partition(b"\n")[0].partition(b"\r")[0], 1)
+    text = file.head.decode(errors="replace")  # the items after the first may be cut off here
+    return next(_array_items(text) if file.syntax == ".json" else _yaml_items(text.partition("\n- ")[0]), (1, None))[1]
+
+
+def items(file: LineFile) -> Iterator[tuple[int, Any]]:
+    """The items of a JSON array or YAML list, each with the line it starts on."""
+    return (_array_items if file.syntax == ".json" else _yaml_items)(file.text())
 
 
 def parse_line(line: bytes, number: int) -> Any:
@@ -68,7 +122,7 @@ def parse_line(line: bytes, number: int) -> Any:
     try:
         return json.loads(line.decode("utf-8-sig"))
     except UnicodeDecodeError:
-        raise BadLine(number, "not valid UTF-8. Save the manifest as UTF-8.") from None
+        raise BadLine(number, NOT_UTF8) from None
     except json.JSONDecodeError as error:
         raise BadLine(number, f"not valid JSON ({error.msg}, column {error.colno}). {_WRITE_AGAIN}") from None
     except ValueError as error:
@@ -77,16 +131,7 @@ def parse_line(line: bytes, number: int) -> Any:
         raise BadLine(number, _TOO_DEEP) from None
 
 
-def decode_text(data: bytes | bytearray | memoryview) -> str:
-    try:
-        return str(data, "utf-8")
-    except UnicodeDecodeError as error:
-        line = bytes(data[: error.start]).count(b"\n") + 1
-        raise BadLine(line, "not valid UTF-8. Save the manifest as UTF-8.") from None
-
-
-def json_array_items(text: str) -> Iterator[tuple[int, Any]]:
-    """The items of a JSON array, each with the line it starts on."""
+def _array_items(text: str) -> Iterator[tuple[int, object]]:
     decoder = json.JSONDecoder()
     position, line, counted, first = text.index("[") + 1, 1, 0, True
     while True:
@@ -110,11 +155,10 @@ def json_array_items(text: str) -> Iterator[tuple[int, Any]]:
         yield line, item
 
 
-def yaml_items(text: str) -> Iterator[tuple[int, Any]]:
-    """The items of a YAML list, each with the line it starts on."""
+def _yaml_items(text: str) -> Iterator[tuple[int, object]]:
     import yaml
 
-    loader_type: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    loader_type = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     line = 1
     try:
         check_yaml_size(yaml.parse(text, loader_type))
@@ -131,7 +175,7 @@ def yaml_items(text: str) -> Iterator[tuple[int, Any]]:
         raise BadLine(mark.line + 1 if mark else line, f"not valid YAML ({cause}). {_WRITE_AGAIN}") from None
 
 
-def check_yaml_size(events: Iterable[Any]) -> None:
+def check_yaml_size(events: Iterable[yaml.Event]) -> None:
     """Deep nesting overflows libyaml's stack, and aliases of aliases grow exponentially."""
     import yaml
 
@@ -139,6 +183,7 @@ def check_yaml_size(events: Iterable[Any]) -> None:
     anchor_sizes: dict[str | None, int] = {}
     expanded = 0
     for written, event in enumerate(events, 1000):
+        line = event.start_mark.line + 1 if event.start_mark else 1
         expanded += anchor_sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append((event.anchor, expanded))
@@ -146,13 +191,12 @@ def check_yaml_size(events: Iterable[Any]) -> None:
             anchor, before = open_nodes.pop()
             anchor_sizes[anchor] = expanded - before
         if len(open_nodes) > MAX_NESTING:
-            raise BadLine(event.start_mark.line + 1, _TOO_DEEP)
+            raise BadLine(line, _TOO_DEEP)
         if expanded > MAX_YAML_EXPANSION * written:
-            cause = f"aliases expand the file over {MAX_YAML_EXPANSION} times. Write it as JSON lines."
-            raise BadLine(event.start_mark.line + 1, cause)
+            raise BadLine(line, f"aliases expand the file over {MAX_YAML_EXPANSION} times. Write it as JSON lines.")
 
 
-def to_cut(item: Any, line: int, refusals: Refusals) -> Cut:
+def to_cut(item: object, line: int, refusals: Refusals) -> Cut:
     """The flattened record of one parsed manifest item, or a :class:`BadLine` that says what is wrong with it."""
     if not isinstance(item, dict):
         raise BadLine(line, f"expected a cut as a JSON object, found {_quote(item)}. {_WRITE_AGAIN}")
@@ -162,14 +206,22 @@ def to_cut(item: Any, line: int, refusals: Refusals) -> Cut:
     try:
         cut = msgspec.convert(_needed_fields(item, refusals), Cut, strict=False)  # takes a rate of 16000.0
         flatten(cut, cut.type)
-    except (msgspec.ValidationError, ValueError, OverflowError) as error:
-        raise BadLine(line, f"{str(error).replace('`', '').replace('$.', '')}. {_WRITE_AGAIN}", cut_id) from None
-    except RecursionError:
-        raise BadLine(line, _TOO_DEEP, cut_id) from None
+    except _DECODING_ERRORS as error:
+        raise _bad_field(line, error, cut_id) from None
     return cut
 
 
-def _other_manifest(item: dict[str, Any]) -> str | None:
+def _bad_field(line: int, error: Exception, cut_id: str | None = None) -> BadLine:
+    cause = f"{str(error).replace('`', '').replace('$.', '')}. {_WRITE_AGAIN}"
+    return BadLine(line, _TOO_DEEP if isinstance(error, RecursionError) else cause, cut_id)
+
+
+def _require_seconds(item: object) -> None:
+    if isinstance(item, dict) and type(item.get("duration", 0)) not in (int, float):
+        raise ValueError(f"duration is {_quote(item['duration'])}, expected seconds as a number")
+
+
+def _other_manifest(item: dict[str, object]) -> str | None:
     if "type" in item and "storage_type" not in item:
         return None
     if "audio_filepath" in item:
@@ -180,18 +232,16 @@ def _other_manifest(item: dict[str, Any]) -> str | None:
     return None
 
 
-def _needed_fields(item: Any, refusals: Refusals) -> Any:
-    if not isinstance(item, dict):
-        return item
-    cut = _known(item, _CUT_FIELDS, "a cut", refusals)
+def _needed_fields(item: object, refusals: Refusals) -> object:
+    if not isinstance(cut := _known(item, _CUT_FIELDS, "a cut", refusals), dict):
+        return cut
     for key in ("features", "recording", "supervisions"):
         if key in cut and cut[key] is None:
             refusals.add(f'"{key}": null')
             del cut[key]
     if type(cut.get("id")) is int:
         cut["id"] = str(cut["id"])
-    if type(cut.get("duration", 0)) not in (int, float):
-        raise ValueError(f"duration is {_quote(cut['duration'])}, expected seconds as a number")
+    _require_seconds(cut)
     if isinstance(cut.get("supervisions"), list):
         cut["supervisions"] = [_known(s, _SUPERVISION_FIELDS, "a supervision", refusals) for s in cut["supervisions"]]
     if isinstance(features := cut.get("features"), dict) and "frame_shift" not in features:
@@ -206,11 +256,11 @@ def _needed_fields(item: Any, refusals: Refusals) -> Any:
     return cut
 
 
-def _needed_track(track: Any, refusals: Refusals) -> Any:
+def _needed_track(track: object, refusals: Refusals) -> object:
     return {**track, "cut": _needed_fields(track.get("cut"), refusals)} if isinstance(track, dict) else track
 
 
-def _known(item: Any, fields: dict[str, bool], owner: str, refusals: Refusals) -> Any:
+def _known(item: object, fields: dict[str, bool], owner: str, refusals: Refusals) -> object:
     if not isinstance(item, dict):
         return item
     if len(refusals) < 10:
@@ -218,7 +268,7 @@ def _known(item: Any, fields: dict[str, bool], owner: str, refusals: Refusals) -
     return {key: value for key, value in item.items() if fields.get(key)}
 
 
-def _quote(value: Any) -> str:
+def _quote(value: object) -> str:
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "an object"
     text = json.dumps(value, default=str)

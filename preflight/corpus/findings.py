@@ -1,14 +1,19 @@
 """What is wrong or suspicious in a corpus, with counts, hours and ids."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec import Struct
 
-from preflight.corpus.columns import Flag
-from preflight.corpus.corpus import Corpus, largest_rows
+from preflight.corpus.columns import Flag, largest_rows
 from preflight.corpus.records import Features
 from preflight.notes import Facts
+
+if TYPE_CHECKING:
+    from preflight.corpus.corpus import Corpus
 
 MAX_IDS = 1000
 EXAMPLES = 3
@@ -121,12 +126,7 @@ def _flagged(corpus: Corpus) -> Iterator[Finding]:
 
 def _odd_formats(corpus: Corpus, kind: str, label_of: Callable[[Features], str]) -> list[Finding]:
     labels = [label_of(features) for features in corpus.formats]
-    if len(set(labels) - {""}) < 2:
-        return []
-    counts: dict[str, int] = {}
-    for label, count in zip(labels, np.bincount(corpus.format_index, minlength=len(labels))):
-        if label and count:
-            counts[label] = counts.get(label, 0) + count
+    counts = corpus.count_by(label_of) if len(set(labels)) > 1 else {}
     if len(counts) < 2:
         return []
     usual, *others = sorted(counts, key=lambda label: -counts[label])

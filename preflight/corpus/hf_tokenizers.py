@@ -5,21 +5,25 @@ The usual ones are loaded from their files without transformers, which would imp
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 
-from preflight.corpus.tokenizers import SAMPLE, Tokenizer, fingerprint
+from preflight.corpus.tokens import SAMPLE, Tokenizer, fingerprint
 from preflight.errors import InputError
 from preflight.extras import import_extra
 from preflight.files import read_text
 from preflight.token_unit import TokenUnit
+
+if TYPE_CHECKING:
+    import tokenizers
+    from transformers import PreTrainedTokenizerBase
 
 # Any language's token counts the same. Fine-tuning sets a language and a task, though the saved tokenizer has neither.
 WHISPER_PREFIX = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>")
@@ -45,18 +49,13 @@ class HuggingFace(Tokenizer):
         self.unit = TokenUnit(fingerprint("hf", repr(identity).encode()), name, path or None)
 
     def encode(self, text: str) -> Sequence[int]:
-        return self._rows([text])[0]
+        return self.encode_rows([text])[0]
 
-    def encode_all(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        rows = self._rows(texts) if texts else []
-        ids = np.fromiter((token for row in rows for token in row), np.int64)
-        return ids, np.fromiter(map(len, rows), np.int64, len(rows))
-
-    def _rows(self, texts: list[str]) -> list[list[int]]:
-        return self._encode([text.encode("utf-8", "replace").decode() for text in texts])  # no lone surrogates
+    def encode_rows(self, texts: list[str]) -> list[list[int]]:
+        return self._encode([text.encode("utf-8", "replace").decode() for text in texts]) if texts else []
 
 
-def from_object(tokenizer: Any) -> HuggingFace:
+def from_object(tokenizer: PreTrainedTokenizerBase) -> HuggingFace:
     """A loaded tokenizer, with the prefix that it is set to."""
     return HuggingFace(partial(_call, tokenizer), tokenizer.get_vocab(), tokenizer.unk_token_id, tokenizer.name_or_path)
 
@@ -93,19 +92,13 @@ def is_hub_name(name: str) -> bool:
     return match is not None and not os.path.exists(name) and not name.endswith((".model", ".json", ".txt"))
 
 
+@cache
 def local_folder(name: str) -> Path:
     """The folder itself, or a copy of a Hub model's configuration, processor and tokenizer, without its weights."""
     if os.path.isdir(name):
         return Path(name)
     if not is_hub_name(name):
-        raise InputError(
-            f"{name}: no such folder. Give a saved model's folder, or a name such as openai/whisper-small."
-        )
-    return _download(name)
-
-
-@cache
-def _download(name: str) -> Path:
+        raise InputError(f"{name}: no such folder. Give a model's folder, or a name such as openai/whisper-small.")
     hub = import_extra("huggingface_hub", "transformers", f"Loading {name}")
     try:
         return Path(hub.snapshot_download(name, allow_patterns=_SMALL_FILES))
@@ -122,18 +115,15 @@ def first_line(error: BaseException) -> str:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Save it again.") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path}, line 1: expected a JSON object. Give a tokenizer.json or vocab.json.")
-    return content
+        return msgspec.json.decode(read_text(path), type=dict)
+    except msgspec.MsgspecError as error:
+        raise InputError(f"{path}: {error}. Give a tokenizer.json or vocab.json, or save it again.") from None
 
 
 def _from_tokenizer_json(content: dict[str, Any], name: str) -> HuggingFace:
-    tokenizers = import_extra("tokenizers", "transformers", f"The tokenizer of {name}")
+    library = import_extra("tokenizers", "transformers", f"The tokenizer of {name}")
     try:
-        backend = tokenizers.Tokenizer.from_str(json.dumps(content))
+        backend = library.Tokenizer.from_buffer(msgspec.json.encode(content))
     except Exception as error:  # the library raises nothing narrower
         raise InputError(f"{name}: cannot load its tokenizer: {first_line(error)}. Save it again.") from None
     backend.no_truncation()
@@ -144,12 +134,12 @@ def _from_tokenizer_json(content: dict[str, Any], name: str) -> HuggingFace:
     return HuggingFace(encode, backend.get_vocab(), unknown, name)
 
 
-def _encode_with_backend(backend: Any, around: list[int], texts: list[str]) -> list[list[int]]:
+def _encode_with_backend(backend: tokenizers.Tokenizer, around: list[int], texts: list[str]) -> list[list[int]]:
     encode = getattr(backend, "encode_batch_fast", backend.encode_batch)  # without offsets; since tokenizers 0.20
     return [[*around[:-1], *row.ids, *around[-1:]] for row in encode(texts, add_special_tokens=not around)]
 
 
-def _call(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+def _call(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
     return tokenizer(texts, verbose=False)["input_ids"]
 
 
@@ -171,7 +161,8 @@ def _from_ctc_vocabulary(vocabulary: dict[str, Any], settings: dict[str, Any], n
         ids.setdefault(special, len(ids))
     longer = "|".join(map(re.escape, sorted((key for key in ids if len(key) > 1), key=len, reverse=True)))
     delimiter, upper = symbol("word_delimiter_token", "|"), bool(settings.get("do_lower_case"))
-    encode = partial(_encode_characters, ids, re.compile(f"({longer})"), ids[unknown], delimiter, upper)
+    # A longer symbol swallows the spaces around it.
+    encode = partial(_encode_characters, ids, re.compile(rf"\s*({longer})\s*"), ids[unknown], delimiter, upper)
     return HuggingFace(encode, ids, ids[unknown], name)
 
 
@@ -181,14 +172,8 @@ def _encode_characters(
     rows = []
     for text in texts:
         row: list[int] = []
-        parts = longer.split(text)
-        for place, part in enumerate(parts):
-            if place % 2:
-                row.append(ids[part])
-                continue
-            # A longer symbol swallows the spaces around it.
-            part = part.lstrip() if place else part
-            part = part.rstrip() if place < len(parts) - 1 else part
-            row += [ids.get(char, unknown) for char in (part.upper() if upper else part).replace(" ", delimiter)]
+        for place, part in enumerate(longer.split(text)):
+            symbols = [part] if place % 2 else (part.upper() if upper else part).replace(" ", delimiter)
+            row += [ids.get(symbol, unknown) for symbol in symbols]
         rows.append(row)
     return rows

@@ -5,7 +5,6 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,7 @@ class IdStore:
         for packed, count in blocks:
             self.append(packed, count)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return IdStore, (list(self.blocks()),)
 
     def append(self, packed: bytes, count: int) -> None:

@@ -1,20 +1,28 @@
 """A manifest file as blocks of whole lines."""
 
+from __future__ import annotations
+
 import codecs
+import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from typing import Any, cast
+from io import BufferedReader
+from pathlib import PurePath
+from typing import cast
 
 from isal import igzip, isal_zlib
 
 from preflight.errors import InputError
-from preflight.units import MiB
+from preflight.units import GiB, MiB
 
 BLOCK_BYTES = 1 * MiB
-SNIFF_BYTES = 1 << 16  # enough to tell a file's kind, and cheap for thousands of shards
+HEAD_BYTES = 1 << 16  # enough to tell a file's kind, and cheap for thousands of shards
 MAX_LINE_BYTES = 64 * MiB
+MAX_DOCUMENT_BYTES = 2 * GiB  # a JSON array or YAML list is read whole
 STDIN = "-"
+NOT_UTF8 = "not valid UTF-8. Save the manifest as UTF-8."
+
+Block = bytes | memoryview
 
 
 class BadLine(Exception):
@@ -37,19 +45,32 @@ class LineFile:
 
     def __init__(self, path: str) -> None:
         self.name = "stdin" if path == STDIN else path
-        self.has_bom = False
-        self._closing = ExitStack()
         try:
-            self._raw: Any = sys.stdin.buffer if path == STDIN else self._closing.enter_context(open(path, "rb"))  # noqa: SIM115
-            self.is_gzip = cast(Any, self._raw).peek(2)[:1] == b"\x1f"
+            self._raw = cast(BufferedReader, sys.stdin.buffer if path == STDIN else open(path, "rb"))  # noqa: SIM115
+            self.is_gzip = self._raw.peek(2)[:1] == b"\x1f"
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}. Check the path.") from None
+        self._stream = igzip.IGzipFile(fileobj=self._raw, mode="rb") if self.is_gzip else self._raw
+        self._owns_file = path != STDIN
+        self.stored_bytes = os.path.getsize(path) if self._owns_file else 0
+        try:
+            start = self._read(HEAD_BYTES)
+            start += b"" if b"\n" in start else self._read(BLOCK_BYTES - HEAD_BYTES)
+        except BadLine as fault:
+            self.close()
+            raise fault.located(self.name) from None
+        self.has_bom, self.head = start.startswith(codecs.BOM_UTF8), start.removeprefix(codecs.BOM_UTF8)
+        is_yaml = {".yaml", ".yml"} & set(PurePath(path.lower()).suffixes[-2:])
+        self.syntax = ".json" if self.head.lstrip().startswith(b"[") else ".yaml" if is_yaml else ".jsonl"
 
-    def __enter__(self) -> "LineFile":
+    def __enter__(self) -> LineFile:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._closing.close()
+    def close(self, *exception: object) -> None:
+        if self._owns_file:
+            self._raw.close()
+
+    __exit__ = close
 
     @property
     def position(self) -> int:
@@ -59,23 +80,40 @@ class LineFile:
     def __iter__(self) -> Iterator[bytes]:
         return whole_lines(self.pieces())
 
-    def pieces(self, size: int = BLOCK_BYTES) -> Iterator[bytes]:
+    def pieces(self) -> Iterator[bytes]:
         """The content, without its byte order mark, cut anywhere."""
-        stream = igzip.IGzipFile(fileobj=self._raw, mode="rb") if self.is_gzip else self._raw
+        yield self.head + self._read(max(BLOCK_BYTES - len(self.head), 1))
+        yield from iter(lambda: self._read(BLOCK_BYTES), b"")
+
+    def text(self) -> str:
+        content = bytearray()
         try:
-            first = stream.read(size)
-            self.has_bom = first.startswith(codecs.BOM_UTF8)
-            yield first.removeprefix(codecs.BOM_UTF8)
-            while piece := stream.read(size):
-                yield piece
+            for piece in self.pieces():
+                content += piece
+                if len(content) > MAX_DOCUMENT_BYTES:
+                    raise BadLine(1, f"over the limit of {MAX_DOCUMENT_BYTES // GiB} GiB for one list. Use JSON lines.")
+        except BadLine as fault:
+            raise BadLine(content.count(b"\n") + 1, fault.cause) from None
+        return decode_text(content)
+
+    def _read(self, size: int) -> bytes:
+        try:
+            return self._stream.read(size)
         except EOFError:
             raise BadLine(1, "the gzip stream is truncated at or after this line. Copy or write it again.") from None
         except (OSError, isal_zlib.error) as error:  # type: ignore[misc]
             raise BadLine(1, f"the file is damaged at or after this line ({error}). Copy or write it again.") from None
 
 
+def decode_text(data: Block | bytearray) -> str:
+    try:
+        return str(data, "utf-8")
+    except UnicodeDecodeError as error:
+        raise BadLine(bytes(data[: error.start]).count(b"\n") + 1, NOT_UTF8) from None
+
+
 def whole_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    unfinished: list[bytes | memoryview] = []
+    unfinished: list[Block] = []
     for piece in pieces:
         # A lone CR ends a line too, but a CR that ends the piece may be half of a CRLF.
         end = piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -1) + 1

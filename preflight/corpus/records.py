@@ -1,12 +1,11 @@
 """The fields of a lhotse cut that decide its shape, and lhotse's rules for deriving the rest.
 
-Every reader turns its input into :class:`Cut` records. ``Raw`` fields are named only so that a key which lhotse
-would refuse stands out.
+``Raw`` fields are named only so that a key which lhotse would refuse stands out.
 """
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, cast
 
 import numpy as np
 from msgspec import UNSET, Meta, Raw, Struct
@@ -17,7 +16,7 @@ PLAIN_TYPES = frozenset({"MonoCut", "Cut", "MultiCut"})
 Size = Annotated[int, Meta(ge=0, le=2**40)]
 
 _SKIPPED = Raw()
-NO_DURATION: Any = UNSET
+NO_DURATION = cast(float, UNSET)
 
 
 class Supervision(Struct, gc=False, forbid_unknown_fields=True):
@@ -81,17 +80,6 @@ class Cut(Struct, gc=False, forbid_unknown_fields=True):
     frame_shift: float | None = None
     num_samples: Raw = _SKIPPED
     video: Raw = _SKIPPED
-
-
-def utterance(cut_id: str, seconds: float, text: str | None, sampling_rate: int = 0) -> Cut:
-    """The record of a clip with at most one transcript, for inputs that are not cut manifests."""
-    return Cut(
-        id=cut_id,
-        duration=seconds,
-        supervisions=(Supervision(0.0, seconds, text),),
-        recording=Recording(sampling_rate),
-        type="MonoCut",
-    )
 
 
 def flatten(cut: Cut, kind: CutType | None) -> None:

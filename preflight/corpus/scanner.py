@@ -1,39 +1,49 @@
 """``scan``: inputs in, :class:`Corpus` out."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from preflight.corpus.columns import COLUMN_TYPES, Chunk
-from preflight.corpus.corpus import Corpus, Source, slices
+from preflight.corpus.corpus import Corpus, Source
 from preflight.corpus.ids import IdStore
+from preflight.corpus.inputs import Input
 from preflight.corpus.lines import BadLine
 from preflight.corpus.records import Features
-from preflight.corpus.sources import Input, open_inputs
-from preflight.corpus.tokenizers import Tokenizer, as_tokenizer
+from preflight.corpus.sources import Scannable, format_of, open_inputs, reader
+from preflight.corpus.tokenizers import Tokenizer, TokenizerLike, as_tokenizer
 from preflight.corpus.workers import Task, run_in_order
 from preflight.errors import InputError
 from preflight.progress import ProgressBar
 from preflight.units import MiB
 
-VERIFIED_DUPLICATES = 2000
 PARALLEL_BYTES = 3 * MiB  # below this, starting workers costs more than they save
 
 
+class HasTokenizer(Protocol):
+    @property
+    def tokenizer(self) -> TokenizerLike | None: ...
+
+
 def scan(
-    sources: Any,
+    sources: Scannable,
     *,
-    workload: Any = None,
-    tokenizer: Any = None,
+    workload: HasTokenizer | None = None,
+    tokenizer: TokenizerLike | None = None,
     weights: Sequence[float] | None = None,
     executor: Executor | None = None,
     progress: bool = True,
 ) -> Corpus:
     """Read the length and token count of every cut. No audio is opened.
+
+    >>> scan([{"duration": 1.5, "text": "good morning"}], tokenizer=str.split).tokens.tolist()
+    [2]
 
     :param sources: a manifest's path, a Shar folder, ``"-"`` for stdin, a ``CutSet``, or a list of those.
     :param workload: count tokens with this workload's tokenizer.
@@ -41,16 +51,18 @@ def scan(
     :param weights: one for each source, as given to ``CutSet.mux``; the plan is then for that mix.
     :param executor: any ``concurrent.futures`` executor. Default: this machine's cores.
     """
-    counter = as_tokenizer(tokenizer if tokenizer is not None else getattr(workload, "tokenizer", None))
-    if tokenizer is not None and getattr(workload, "tokenizer", None) is not None:
-        as_tokenizer(workload.tokenizer).unit.require(counter.unit, "The workload", "the scan")
+    own = getattr(workload, "tokenizer", None)
+    counter = as_tokenizer(own if tokenizer is None else tokenizer)
+    if tokenizer is not None and own is not None:
+        as_tokenizer(own).unit.require(counter.unit, "The workload", "the scan")
     inputs = open_inputs(sources)
     if weights is not None and (len(weights) != len(inputs) or not all(0 < weight < math.inf for weight in weights)):
         raise InputError(f"weights are {list(weights)}, expected a number above 0 for each of {len(inputs)} inputs.")
 
-    table = _Table()
-    counts = [0] * len(inputs)
-    for number, name, chunk in _read(inputs, counter, executor, progress):
+    formats = [format_of(given) for given in inputs]
+    tasks = [reader(name).tasks(given) for name, given in zip(formats, inputs)]
+    table, counts = _Table(), [0] * len(inputs)
+    for number, name, chunk in _read(inputs, tasks, counter, executor, progress):
         table.append(chunk, name)
         counts[number] += len(chunk)
     for source, count in zip(inputs, counts):
@@ -64,7 +76,7 @@ def scan(
         ids=table.ids,
         duplicate_rows=table.duplicate_rows(),
         token_unit=counter.unit,
-        sources=tuple(Source(source.name, count, share) for source, count, share in zip(inputs, counts, shares)),
+        sources=tuple(map(Source, [given.name for given in inputs], counts, shares, formats)),
         refusals=tuple(table.refusals),
         invalid_places=tuple(table.invalid_places),
         is_sample=any(source.is_sample for source in inputs),
@@ -72,13 +84,13 @@ def scan(
 
 
 def _read(
-    inputs: list[Input], tokenizer: Tokenizer, executor: Executor | None, progress: bool
+    inputs: list[Input], tasks: list[Iterable[Task]], tokenizer: Tokenizer, executor: Executor | None, progress: bool
 ) -> Iterator[tuple[int, str, Chunk]]:
     """Every chunk in order, with the number of its input and the name of its file."""
 
-    def tasks() -> Iterator[Task]:
-        for number, source in enumerate(inputs):
-            for task in source.tasks:
+    def numbered() -> Iterator[Task]:
+        for number, own in enumerate(tasks):
+            for task in own:
                 task.tag = number, task.tag
                 yield task
 
@@ -87,7 +99,7 @@ def _read(
     parallel = total > PARALLEL_BYTES if total is not None else any(source.name != "CutSet" for source in inputs)
     # Once a large block has been freed, glibc reuses smaller ones instead of mapping fresh pages for each.
     np.empty(30 * MiB, np.uint8)
-    results: Any = run_in_order(tasks(), tokenizer, executor, parallel)
+    results = run_in_order(numbered(), tokenizer, executor, parallel)
     lines = 0
     with closing(results), ProgressBar("Scanning", total=total, unit="B" if total else " cuts", show=progress) as bar:
         for (number, place), future in results:
@@ -137,25 +149,12 @@ class _Table:
         hashes = np.frombuffer(self._hashes, np.uint64)
         # Sorting a quarter of the hashes at a time bounds the extra memory.
         quarter = hashes.view(np.uint8)[3::8] & 3
-        found = []
+        repeated = np.zeros(len(hashes), bool)
         for number in range(4):
             chosen = quarter == number
             ordered = hashes[chosen]
             ordered.sort()
-            if (ordered[1:] == ordered[:-1]).any():
+            if (same := ordered[1:] == ordered[:-1]).any():
                 rows = np.flatnonzero(chosen)
-                rows = rows[np.argsort(hashes[rows], kind="stable")]
-                found.append(self._same_ids(rows, np.flatnonzero(ordered[1:] == ordered[:-1])))
-        return np.sort(np.concatenate(found)) if found else np.empty(0, np.int64)
-
-    def _same_ids(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """Of the rows that share a hash with the one before, those that share its id too."""
-        earlier, later = rows[places], rows[places + 1]
-        order = np.argsort(later)
-        earlier, later = earlier[order], later[order]
-        same = np.ones(len(later), bool)
-        for part in slices(len(later), VERIFIED_DUPLICATES):
-            same[part] = [one == other for one, other in zip(self.ids.take(earlier[part]), self.ids.take(later[part]))]
-            if same[part].all():  # the ids really repeat, and a clash of 64-bit hashes among them would change little
-                break
-        return later[same]
+                repeated[rows[np.argsort(hashes[rows], kind="stable")][1:][same]] = True
+        return np.flatnonzero(repeated)

@@ -1,11 +1,10 @@
 """Distributions of a corpus, as plain values for reports."""
 
-from __future__ import annotations
-
 import numpy as np
 from msgspec import Struct
 
-from preflight.corpus.corpus import Corpus, Source, largest_rows, slices
+from preflight.corpus.columns import largest_rows
+from preflight.corpus.corpus import Corpus, Source
 from preflight.corpus.findings import Example, examples_of
 from preflight.token_unit import TokenUnit
 
@@ -52,21 +51,9 @@ def summarize(corpus: Corpus) -> Summary:
     valid = corpus.valid
     spoken = valid & (corpus.words > 0)
     ordered = corpus.seconds[valid]
-    ordered.sort()
     seconds, histogram = _distribution(ordered), _histogram(ordered)
     del ordered
-    rates: dict[int, int] = {}
-    for rows in slices(len(corpus)):
-        for features, count in zip(corpus.formats, np.bincount(corpus.format_index[rows]).tolist()):
-            if features.sampling_rate and count:
-                rates[features.sampling_rate] = rates.get(features.sampling_rate, 0) + count
-    frames = None
-    if any(features.num_features for features in corpus.formats):
-        column = corpus.frames
-        column[~valid] = -1
-        column.sort()
-        frames = _distribution(column[np.searchsorted(column, 0) :])
-        del column
+    has_features = any(features.num_features for features in corpus.formats)
     return Summary(
         cuts=len(corpus),
         total_seconds=corpus.total_seconds,
@@ -75,25 +62,29 @@ def summarize(corpus: Corpus) -> Summary:
         sources=corpus.sources,
         is_sample=corpus.is_sample,
         token_unit=corpus.token_unit,
-        sampling_rates=rates,
+        sampling_rates=corpus.count_by(lambda features: features.sampling_rate),
         seconds=seconds,
-        frames=frames,
-        tokens=_distribution(_sorted(corpus.tokens[spoken])),
-        tokens_per_second=_distribution(_sorted(corpus.tokens_per_second[spoken])),
+        frames=_frames(corpus) if has_features else None,
+        tokens=_distribution(corpus.tokens[spoken]),
+        tokens_per_second=_distribution(corpus.tokens_per_second[spoken]),
         longest=examples_of(corpus, largest_rows(corpus.seconds, valid, EXTREME_CUTS)),
         shortest=examples_of(corpus, largest_rows(corpus.seconds, valid, EXTREME_CUTS, sign=-1)),
         histogram=histogram,
     )
 
 
-def _sorted(copy: np.ndarray) -> np.ndarray:
-    copy.sort()
-    return copy
+def _frames(corpus: Corpus) -> Distribution | None:
+    column = corpus.frames
+    column[~corpus.valid] = -1
+    column.sort()
+    return _distribution(column[np.searchsorted(column, 0) :])
 
 
 def _distribution(ordered: np.ndarray) -> Distribution | None:
+    """Sorts the array in place."""
     if not len(ordered):
         return None
+    ordered.sort()
     percentiles = {}
     for percent in PERCENTILES:  # as np.percentile gives them, without its copy
         place, fraction = divmod((len(ordered) - 1) * percent / 100, 1)

@@ -2,56 +2,40 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
+from preflight.corpus import hf_tokenizers
+from preflight.corpus.tokens import SAMPLE, Tokenizer, fingerprint
 from preflight.errors import InputError
-from preflight.token_unit import CHARACTERS, TokenUnit
-
-# Tokenized to tell one function from another, since code has no stable fingerprint.
-SAMPLE = "The quick brown fox, aged 42, JUMPS OVER THE LAZY DOG. él está aquí 你好 தமிழ் привет"
+from preflight.token_unit import TokenUnit
 
 
-class Tokenizer:
-    """Counts characters. Subclasses count other tokens by overriding :meth:`encode`."""
-
-    unit = CHARACTERS
-    unknown_id: int | None = None
-    vocabulary_size: int | None = None
-
-    def encode(self, text: str) -> Sequence[Hashable]:
-        return text
-
-    def encode_all(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The token ids of all texts end to end, and how many belong to each."""
-        if type(self) is Tokenizer:
-            return code_points(texts), np.fromiter(map(len, texts), np.int64, len(texts))
-        rows = [self.encode(text) for text in texts]
-        ids = np.fromiter((hash(token) for row in rows for token in row), np.int64)  # an id hashes to itself
-        return ids, np.fromiter(map(len, rows), np.int64, len(rows))
+class Encoder(Protocol):
+    def encode(self, text: str, /) -> Sequence[Hashable]: ...
 
 
-def code_points(texts: list[str]) -> np.ndarray:
-    joined = "".join(texts)
-    if joined.isascii():
-        return np.frombuffer(joined.encode("ascii"), np.uint8)
-    return np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), np.uint32)
+class Processor(Protocol):
+    @property
+    def tokenizer(self) -> Encoder: ...
+
+
+TokenizerLike = str | os.PathLike[str] | Encoder | Processor | Callable[[str], Sequence[Hashable]]
 
 
 class _PieceCache(dict[str, bytes]):
     """Packed ids by word. Words repeat, and looking one up is many times cheaper than segmenting it."""
 
-    def __init__(self, processor: Any) -> None:
-        self.processor = processor
+    def __init__(self, encode: Callable[[bytes], list[int]]) -> None:
+        self._encode = encode
 
     def __missing__(self, word: str) -> bytes:
-        packed = array("I", self.processor.encode(word.encode("utf-8", "replace"))).tobytes()
+        packed = array("I", self._encode(word.encode("utf-8", "replace"))).tobytes()
         if len(word) <= 32 and len(self) < 200_000:
             self[word] = packed
         return packed
@@ -66,13 +50,13 @@ class SentencePiece(Tokenizer):
         self.vocabulary_size = size = processor.get_piece_size()
         self.unknown_id = processor.unk_id()
         self.unit = TokenUnit(fingerprint("sentencepiece", model), f"SentencePiece pieces of {size}", path)
-        self._cache = _PieceCache(processor)
+        self._cache = _PieceCache(processor.encode)
         spaced = f" {SAMPLE}  a "
         self.by_word = not any("▁" in piece[1:] for piece in processor.id_to_piece(list(range(size)))) and (
             processor.encode(spaced) == [piece for word in spaced.split(" ") for piece in processor.encode(word)]
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return SentencePiece, (self._model, self.unit.path)
 
     def _packed(self, text: str) -> bytes:
@@ -102,11 +86,9 @@ class FunctionTokenizer(Tokenizer):
         return self._function(text)
 
 
-def as_tokenizer(source: Any) -> Tokenizer:
+def as_tokenizer(source: TokenizerLike | None) -> Tokenizer:
     """``None`` for characters, a SentencePiece file or processor, a Hugging Face tokenizer (its name, folder or
     object, or a processor that holds one), or a function from text to a list of tokens."""
-    from preflight.corpus import hf_tokenizers
-
     if source is None:
         return Tokenizer()
     if isinstance(source, Tokenizer):
@@ -130,7 +112,7 @@ def as_tokenizer(source: Any) -> Tokenizer:
     raise InputError(f"tokenizer is a {type(source).__name__}, expected a SentencePiece model or a function of text.")
 
 
-def tokenizer_for(unit: TokenUnit, given: Any, owner: str) -> Tokenizer:
+def tokenizer_for(unit: TokenUnit, given: TokenizerLike | None, owner: str) -> Tokenizer:
     """The tokenizer that ``owner`` was made with: the one given, or else the one at the recorded path."""
     on_hub = unit.fingerprint.startswith("hf:") and not os.path.isabs(unit.path or "")
     tokenizer = as_tokenizer(
@@ -150,7 +132,3 @@ def _load(path: Path) -> Tokenizer:
     except RuntimeError:
         pass
     raise InputError(f"{path}: not a SentencePiece model. Give the recipe's bpe.model, not its tokens.txt.")
-
-
-def fingerprint(kind: str, content: bytes) -> str:
-    return f"{kind}:{hashlib.sha256(content).hexdigest()[:12]}"

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import gc
 import mmap
+import multiprocessing
 import os
 import signal
 import sys
-import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.pool import ExceptionWithTraceback  # type: ignore[attr-defined]
+from multiprocessing.process import BaseProcess
+from queue import SimpleQueue
 from typing import Any
 
 from preflight.corpus.lines import BLOCK_BYTES
-from preflight.corpus.tokenizers import Tokenizer
+from preflight.corpus.tokens import Tokenizer
 from preflight.errors import PreflightError
 
 MAX_LOCAL_WORKERS = 16
 EXECUTOR_WINDOW = 64
-_SLOT_BYTES = 2 * BLOCK_BYTES
-
-_inherited: tuple[mmap.mmap, Tokenizer]  # set in each forked worker
 
 
 @dataclass
@@ -38,38 +39,23 @@ class Task:
     needs_fork: bool = False  # it uses what only this process and its forks have
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def run_in_order(
     tasks: Iterable[Task], tokenizer: Tokenizer, executor: Executor | None, parallel: bool
-) -> Iterator[tuple[Any, Future[Any]]]:
+) -> Generator[tuple[Any, Future[Any]], None, None]:
     """Yield each task's tag and finished future, with a bounded number of tasks in flight."""
+    workers = _local_workers() if parallel and executor is None else 1
+    window = EXECUTOR_WINDOW if executor is not None else 3 * workers if workers > 1 else 1
+    pending: deque[tuple[object, Future[Any]]] = deque()
     with ExitStack() as stack:
-        if executor is not None:
-            window = EXECUTOR_WINDOW
-
-            def submit(task: Task) -> Future[Any]:
-                if task.needs_fork:
-                    return _run_here(task, tokenizer)
-                return executor.submit(task.function, task.data, tokenizer)
-
-        elif parallel and (workers := _local_workers()) > 1:
-            pool = _ForkedPool(workers, tokenizer)
-            stack.callback(pool.close)
-            window, submit = pool.window, pool.submit
-        else:
-            window = 1
-
-            def submit(task: Task) -> Future[Any]:
-                return _run_here(task, tokenizer)
-
-        pending: deque[tuple[Any, Future[Any]]] = deque()
+        pool = stack.enter_context(closing(_ForkedPool(workers, tokenizer))) if workers > 1 else None
         stack.callback(lambda: [future.cancel() for _, future in pending])
         try:
             for task in tasks:
-                pending.append((task.tag, _run_here(task, tokenizer) if task.run_here else submit(task)))
+                if executor is not None and not (task.run_here or task.needs_fork):
+                    future = executor.submit(task.function, task.data, tokenizer)
+                else:
+                    future = pool.submit(task) if pool and not task.run_here else _run_here(task, tokenizer)
+                pending.append((task.tag, future))
                 if len(pending) >= window:
                     yield _finished(*pending.popleft())
             while pending:
@@ -78,7 +64,7 @@ def run_in_order(
             raise PreflightError("A scanning process died, perhaps for lack of memory. Run the scan again.") from None
 
 
-def _finished(tag: Any, future: Future[Any]) -> tuple[Any, Future[Any]]:
+def _finished(tag: object, future: Future[Any]) -> tuple[object, Future[Any]]:
     if isinstance(error := future.exception(), BrokenExecutor):
         raise error
     return tag, future
@@ -94,60 +80,70 @@ def _run_here(task: Task, tokenizer: Tokenizer) -> Future[Any]:
 
 
 def _local_workers() -> int:
-    import multiprocessing
-
     # Spawned workers would import the user's training script again, and a daemon may have no children.
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    return min(usable_cores(), MAX_LOCAL_WORKERS) if can_fork else 1
+    return min(len(os.sched_getaffinity(0)), MAX_LOCAL_WORKERS) if can_fork else 1
 
 
 class _ForkedPool:
-    """Hands blocks to its workers through shared memory: a pipe would cost as much as decoding them."""
+    """Each worker has its own connection, which ends when it dies; a shared queue would wait for it for ever.
+
+    Blocks go through shared memory, since a pipe would cost as much as decoding them.
+    """
 
     def __init__(self, workers: int, tokenizer: Tokenizer) -> None:
-        import multiprocessing
-        from concurrent.futures import ProcessPoolExecutor
-
-        self.window = 3 * workers
-        self._submitted = 0
-        self._slots = mmap.mmap(-1, self.window * _SLOT_BYTES)
-        context = multiprocessing.get_context("fork")
-        self._executor = ProcessPoolExecutor(workers, context, _start_worker, (self._slots, tokenizer))
+        self._size, self._tokenizer = workers, tokenizer
+        self._workers: list[tuple[BaseProcess, Connection]] = []
+        self._idle: SimpleQueue[tuple[Connection, mmap.mmap]] = SimpleQueue()
+        self._threads = ThreadPoolExecutor(workers)
 
     def submit(self, task: Task) -> Future[Any]:
-        data = task.data
-        if isinstance(data, bytes) and len(data) <= _SLOT_BYTES:
-            start = self._submitted % self.window * _SLOT_BYTES
-            data = slice(start, start + len(data))
-            self._slots[data] = task.data
-        self._submitted += 1
-        with warnings.catch_warnings():
-            # The workers only decode, and take no lock that another thread could hold.
-            warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
-            return self._executor.submit(_run_in_worker, task.function, data)
+        while len(self._workers) < self._size:
+            (ours, theirs), slot = multiprocessing.Pipe(), mmap.mmap(-1, 2 * BLOCK_BYTES)
+            process = multiprocessing.get_context("fork").Process(target=self._serve, args=(theirs, slot), daemon=True)
+            self._workers.append((process, ours))
+            with theirs, warnings.catch_warnings():
+                # The workers only decode, and take no lock that another thread could hold.
+                warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+                process.start()
+            self._idle.put((ours, slot))
+        return self._threads.submit(self._call, task)
 
     def close(self) -> None:
-        self._executor.shutdown(cancel_futures=True)
+        started = [process for process, _ in self._workers if process.pid]
+        for process in started:
+            process.kill()
+        self._threads.shutdown(cancel_futures=True)
+        for process in started:
+            process.join()
 
+    def _call(self, task: Task) -> object:
+        (connection, slot), data = self._idle.get(), task.data
+        try:
+            if isinstance(data, bytes) and len(data) <= len(slot):
+                data = slice(len(data))
+                slot[data] = task.data
+            connection.send((task.function, data))
+            result = connection.recv()
+        except (EOFError, OSError):
+            raise BrokenExecutor from None
+        finally:
+            self._idle.put((connection, slot))
+        if isinstance(result, Exception):
+            raise result
+        return result
 
-def _start_worker(slots: mmap.mmap, tokenizer: Tokenizer) -> None:
-    import multiprocessing
-
-    global _inherited
-    _inherited = slots, tokenizer
-    gc.freeze()  # collecting the parent's objects would only copy their pages
-    gc.set_threshold(100_000)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent shuts the pool down
-    parent = multiprocessing.parent_process()
-
-    def exit_with_parent() -> None:
-        assert parent is not None
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-
-
-def _run_in_worker(function: Callable[[Any, Tokenizer], Any], data: Any) -> Any:
-    slots, tokenizer = _inherited
-    return function(memoryview(slots)[data] if isinstance(data, slice) else data, tokenizer)
+    def _serve(self, connection: Connection, slot: mmap.mmap) -> None:
+        for _, parents_end in self._workers:
+            parents_end.close()  # so that the parent's death ends this worker
+        gc.freeze()  # collecting the parent's objects would only copy their pages
+        gc.set_threshold(100_000)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent shuts the pool down
+        with suppress(EOFError, OSError):
+            while True:
+                function, data = connection.recv()
+                try:
+                    result = function(memoryview(slot)[data] if isinstance(data, slice) else data, self._tokenizer)
+                except Exception as error:
+                    result = ExceptionWithTraceback(error, error.__traceback__)
+                connection.send(result)

@@ -7,21 +7,21 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from preflight.corpus import cutsets, decoding
+from preflight.corpus.formats.cuts import manifest_paths
+from preflight.corpus.inputs import Input
 from preflight.corpus.lhotse_internals import manifests_under
-from preflight.corpus.lines import STDIN, BadLine, LineFile, whole_lines
-from preflight.corpus.manifests import read_whole
+from preflight.corpus.lines import STDIN, BadLine, LineFile
 from preflight.corpus.scanner import PARALLEL_BYTES
-from preflight.corpus.sources import is_other_format, manifest_paths
+from preflight.corpus.sources import format_of
 from preflight.corpus.tokenizers import Tokenizer
 from preflight.corpus.workers import Task, run_in_order
 from preflight.errors import InputError
@@ -66,7 +66,7 @@ class Manifest:
         self._stack, self._tokenizer, self._progress = stack, tokenizer, progress
         if isinstance(source, str | os.PathLike):
             self.name = "stdin" if source == STDIN else os.fspath(source)
-            if source != STDIN and is_other_format(self.name):
+            if not (given := Input(source)).is_pipe and format_of(given) != "cuts":
                 raise InputError(f"{self.name}: {_NOT_CUTS}")
             self._paths = manifest_paths(os.fspath(source))
         elif isinstance(source, Iterable):
@@ -114,14 +114,10 @@ class Manifest:
         """A name for messages, and a path."""
         with LineFile(path) as file:
             try:
-                pieces = file.pieces()
-                pieces = chain([first := next(pieces)], pieces)
-                is_array = first.lstrip().startswith(b"[")
-                if is_array or {".yaml", ".yml"} & {suffix.lower() for suffix in Path(path).suffixes[-2:]}:
-                    items = decoding.json_array_items if is_array else decoding.yaml_items
-                    return self._copy(file.name, _item_lines(items(decoding.decode_text(read_whole(pieces)))))
+                if file.syntax != ".jsonl":
+                    return self._copy(file.name, _item_lines(decoding.items(file)))
                 is_file = path != STDIN and os.path.isfile(path)
-                return (path, path) if is_file else self._copy(file.name, whole_lines(pieces))
+                return (path, path) if is_file else self._copy(file.name, file)
             except BadLine as fault:
                 raise fault.located(file.name) from None
 
@@ -148,8 +144,8 @@ def _refuse_shar(path: Path) -> None:
     """A shard of cuts has a shard of another field beside it: a tar file, or lines that name their cuts."""
     shard = re.fullmatch(r"cuts\.(\d{6,})\.jsonl(\.gz)?", path.name)
     for other in filter(Path.is_file, path.parent.glob(f"*.{shard[1]}.*")) if shard else ():
-        with LineFile(str(other)) as file, suppress(BadLine):
-            if other.suffix == ".tar" or next(file.pieces()).startswith(b'{"cut_id"'):
+        with LineFile(str(other)) as file:
+            if other.suffix == ".tar" or file.head.startswith(b'{"cut_id"'):
                 raise InputError(f"{path}: {SHAR_REFUSAL}")
 
 

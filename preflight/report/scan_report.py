@@ -7,7 +7,6 @@ from functools import cached_property
 
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.findings import Finding
-from preflight.corpus.sources import is_other_format
 from preflight.corpus.summary import Summary, summarize
 from preflight.memory.limits import Limits
 from preflight.planning.plan import Plan
@@ -46,9 +45,7 @@ class ScanReport:
     @cached_property
     def holds_cuts(self) -> bool:
         """Whether the inputs are lhotse cuts, which is all that ``preflight fix`` takes."""
-        return not any(
-            is_other_format(source.name) or source.name.endswith("_dataset") for source in self.corpus.sources
-        )
+        return all(source.format == "cuts" for source in self.corpus.sources)
 
     @property
     def findings(self) -> tuple[Finding, ...]:

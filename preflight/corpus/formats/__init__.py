@@ -1,1 +1,3 @@
-"""Readers for inputs other than lhotse cut manifests. Each gives the scanner the same records."""
+"""A module for each input format: see ``sources.Format``. The first that recognises an input reads it."""
+
+FORMATS = ("supervisions", "datasets", "cuts", "kaldi", "arrow", "audio_folder", "nemo")

@@ -5,14 +5,13 @@ import io
 import os
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
 
-from preflight.corpus.decoding import decode_text, parse_line
+from preflight.corpus.decoding import parse_line
 from preflight.corpus.formats import kaldi
 from preflight.corpus.formats.headers import Clip, clip_tasks
 from preflight.corpus.formats.layout import TEXT_COLUMNS, first_of
+from preflight.corpus.inputs import Input
 from preflight.corpus.lines import BadLine, LineFile
-from preflight.corpus.manifests import read_whole
 from preflight.corpus.workers import Task
 from preflight.errors import InputError
 from preflight.files import read_text
@@ -24,12 +23,12 @@ _ADVICE = "Convert or remove the file, or scan a manifest that has the durations
 Transcripts = dict[str, str | None]  # by path
 
 
-def holds_audio(folder: str) -> bool:
-    return any(map(_is_audio, chain.from_iterable(names for _, names in _walk(folder))))
+def recognises(given: Input) -> bool:
+    return given.is_folder and any(_is_audio(name) for _, names in _walk(given.path) for name in names)
 
 
-def tasks(folder: str) -> Iterator[Task]:
-    return clip_tasks(folder, _clips(folder), _ADVICE)
+def tasks(given: Input) -> Iterator[Task]:
+    return clip_tasks(given.path, _clips(given.path), _ADVICE)
 
 
 def _is_audio(name: str) -> bool:
@@ -52,17 +51,15 @@ def _walk(top: str) -> Iterator[tuple[str, list[str]]]:
 
 def _clips(top: str) -> Iterator[Clip]:
     listed: Transcripts = {}
-    has_table = False
     for folder, names in _walk(top):
         present, prefix = set(names), os.path.relpath(folder, top)
         for name in present & {"metadata.csv", "metadata.jsonl"}:
             listed |= _metadata(folder, name)
-            has_table = True
         chapters = (kaldi.rows(os.path.join(folder, name)) for name in names if name.endswith(".trans.txt"))
         by_stem = {key: text for _, key, text in chain.from_iterable(chapters)}  # as in LibriSpeech
         for name in filter(_is_audio, names):
             path, stem = os.path.join(folder, name), name.rpartition(".")[0]
-            text = listed.pop(os.path.normpath(path), None) if has_table else None
+            text = listed.pop(os.path.normpath(path), None) if listed else None
             beside = next((stem + suffix for suffix in (".txt", ".lab") if stem + suffix in present), None)
             if text is None:
                 text = " ".join(read_text(os.path.join(folder, beside)).split()) if beside else by_stem.get(stem)
@@ -77,8 +74,10 @@ def _metadata(folder: str, name: str) -> Transcripts:
     transcripts: Transcripts = {}
     try:
         with LineFile(path) as file:
-            content = read_whole(file.pieces())
-        for line, row in _csv_rows(content) if name.endswith(".csv") else _json_rows(content):
+            content = file.text()
+        lines = enumerate(content.encode().splitlines(), 1)
+        json_rows = ((number, parse_line(line, number)) for number, line in lines if line.strip())
+        for line, row in _csv_rows(content) if name.endswith(".csv") else json_rows:
             if not isinstance(row, dict) or not isinstance(row.get("file_name"), str):
                 raise BadLine(line, "it has no file_name. Give each row one.")
             column = first_of(TEXT_COLUMNS, row)
@@ -91,14 +90,8 @@ def _metadata(folder: str, name: str) -> Transcripts:
     return transcripts
 
 
-def _json_rows(content: bytearray) -> Iterator[tuple[int, Any]]:
-    return (
-        (number, parse_line(line, number)) for number, line in enumerate(bytes(content).splitlines(), 1) if line.strip()
-    )
-
-
-def _csv_rows(content: bytearray) -> Iterator[tuple[int, Any]]:
-    reader = csv.DictReader(io.StringIO(decode_text(content), newline=""), skipinitialspace=True, strict=True)
+def _csv_rows(content: str) -> Iterator[tuple[int, object]]:
+    reader = csv.DictReader(io.StringIO(content, newline=""), skipinitialspace=True, strict=True)
     try:
         if "file_name" not in [name.strip().lower() for name in reader.fieldnames or ()]:
             raise BadLine(1, "expected a header with file_name, separated by commas. Save it again as such a CSV.")

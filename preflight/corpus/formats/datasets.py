@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from preflight.corpus.columns import Chunk
 from preflight.corpus.formats import arrow
 from preflight.corpus.formats.layout import Layout, ModelInput
-from preflight.corpus.manifests import Place
-from preflight.corpus.tokenizers import Tokenizer
+from preflight.corpus.inputs import Input
+from preflight.corpus.manifests import Place, batched
+from preflight.corpus.tokens import Tokenizer
 from preflight.corpus.workers import Task
 from preflight.errors import InputError
 
 SAMPLE_ROWS = 10_000
 
+Row = Mapping[str, Any]
 
-def is_dataset(source: Any) -> bool:
+
+def is_dataset(source: object) -> bool:
     """By where its class comes from, so that neither library is imported."""
     if isinstance(source, list | tuple):
         return bool(source) and isinstance(source[0], Mapping)
@@ -28,15 +32,13 @@ def is_dataset(source: Any) -> bool:
     )
 
 
-def is_stream(dataset: Any) -> bool:
+def is_stream(dataset: object) -> bool:
     names = {kind.__name__ for kind in type(dataset).__mro__}
     return "IterableDataset" in names or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))
 
 
-def is_table(dataset: Any) -> bool:
-    return any(
-        kind.__module__ == "datasets.arrow_dataset" and kind.__name__ == "Dataset" for kind in type(dataset).__mro__
-    )
+def is_table(dataset: object) -> bool:
+    return ("datasets.arrow_dataset", "Dataset") in [(kind.__module__, kind.__name__) for kind in type(dataset).__mro__]
 
 
 @dataclass
@@ -47,7 +49,6 @@ class DatasetRows:
     model_input: ModelInput | None = None
     sample_rows: int = SAMPLE_ROWS
     name: str = "the dataset"
-    was_cut_short: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.dataset, dict):
@@ -56,22 +57,7 @@ class DatasetRows:
         if not self.sample_rows > 0:
             raise InputError(f"sample_rows is {self.sample_rows}, expected the number of rows to read.")
 
-    def tasks(self) -> Iterator[Task]:
-        dataset = self.dataset
-        # Under a transform, the stored columns are not what the model gets.
-        if is_table(dataset) and not (self.model_input and dataset.format["type"] == "custom"):
-            layout = arrow.layout_of(self.name, dataset.data.schema, self.model_input)
-            needed = dataset.with_format("arrow").select_columns(layout.columns)
-            yield from arrow.batch_tasks(layout, needed.iter(max(arrow.rows_at_a_time(layout), 256)))
-            return
-        rows = iter(_undecoded(dataset)) if is_stream(dataset) else map(dataset.__getitem__, range(len(dataset)))
-        wanted, done = islice(rows, self.sample_rows) if is_stream(dataset) else rows, 0
-        while batch := list(islice(wanted, arrow.HEAVY_ROWS)):
-            yield Task(self._convert, (batch, done), Place(self.name), run_here=True)
-            done += len(batch)
-        self.was_cut_short = next(rows, None) is not None
-
-    def chunk(self, rows: list[Any], first_row: int, tokenizer: Tokenizer) -> Chunk:
+    def chunk(self, rows: list[Row], first_row: int, tokenizer: Tokenizer) -> Chunk:
         if not all(isinstance(row, Mapping) for row in rows):
             raise InputError(f"{self.name}, row {first_row}: expected rows that are dictionaries of columns.")
         lists = {
@@ -83,11 +69,32 @@ class DatasetRows:
             values[layout.length] = [None if value is None else len(value) for value in values[layout.length]]
         return layout.chunk(values, first_row, tokenizer)
 
-    def _convert(self, data: tuple[list[Any], int], tokenizer: Tokenizer) -> list[Chunk]:
-        return [self.chunk(*data, tokenizer)]
+
+def recognises(given: Input) -> bool:
+    return is_dataset(given.source)
 
 
-def _undecoded(stream: Any) -> Iterable[Any]:
+def tasks(given: Input) -> Iterator[Task]:
+    source = given.source if isinstance(given.source, DatasetRows) else DatasetRows(given.source)
+    dataset, given.name = source.dataset, source.name
+    # Under a transform, the stored columns are not what the model gets.
+    if is_table(dataset) and not (source.model_input and dataset.format["type"] == "custom"):
+        layout = arrow.layout_of(source.name, dataset.data.schema, source.model_input)
+        needed = dataset.with_format("arrow").select_columns(layout.columns)
+        yield from arrow.batch_tasks(layout, needed.iter(max(arrow.rows_at_a_time(layout), 256)))
+        return
+    rows = iter(_undecoded(dataset)) if is_stream(dataset) else map(dataset.__getitem__, range(len(dataset)))
+    wanted = islice(rows, source.sample_rows) if is_stream(dataset) else rows
+    for number, batch in enumerate(batched(wanted, arrow.HEAVY_ROWS)):
+        yield Task(partial(_convert, source, number * arrow.HEAVY_ROWS), batch, Place(source.name), run_here=True)
+    given.is_sample = next(rows, None) is not None
+
+
+def _convert(source: DatasetRows, first_row: int, rows: list[Row], tokenizer: Tokenizer) -> list[Chunk]:
+    return [source.chunk(rows, first_row, tokenizer)]
+
+
+def _undecoded(stream: Any) -> Iterable[Row]:
     """Audio that is still a column of the stream stays encoded; a ``map`` before it gets what it always did."""
     for name, feature in (getattr(stream, "features", None) or {}).items():
         if type(feature).__name__ == "Audio" and feature.decode:

@@ -3,13 +3,13 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
-from preflight.corpus.columns import Chunk, to_chunk
+from preflight.corpus.columns import Chunk, clip_chunk
 from preflight.corpus.manifests import Place
-from preflight.corpus.records import utterance
-from preflight.corpus.tokenizers import Tokenizer
+from preflight.corpus.tokens import Tokenizer
 from preflight.corpus.workers import Task
 from preflight.errors import InputError
 
@@ -23,25 +23,23 @@ class Clip(NamedTuple):
     origin: str = ""  # where the path was found, for errors
 
 
-def read_header(audio: Any) -> tuple[float, int]:
+def read_header(audio: str | BinaryIO) -> tuple[float, int]:
     """Seconds and sampling rate of a path or an open file. A ``ValueError`` says why not."""
     import soundfile
 
+    name, opened = "its audio", cast(object, audio)
     if isinstance(audio, str):
         if re.match(r"\w+://", audio):
             raise ValueError(f"{audio} is a URL, and preflight opens none")
         if not os.path.isfile(audio):  # a pipe would block
             raise ValueError(f"there is no file {audio}")
+        name, opened = audio, os.fsencode(audio) if os.name == "posix" else audio
     try:
-        with soundfile.SoundFile(
-            os.fsencode(audio) if isinstance(audio, str) and os.name == "posix" else audio
-        ) as file:
+        with soundfile.SoundFile(opened) as file:
             return file.frames / file.samplerate, file.samplerate
     except (RuntimeError, TypeError) as error:
-        name = audio if isinstance(audio, str) else "its audio"
-        raise ValueError(
-            f"soundfile cannot read {name} ({str(getattr(error, 'error_string', error)).rstrip('.')})"
-        ) from None
+        cause = str(getattr(error, "error_string", error)).rstrip(".")
+        raise ValueError(f"soundfile cannot read {name} ({cause})") from None
 
 
 def clip_tasks(name: str, clips: Iterable[Clip], advice: str) -> Iterator[Task]:
@@ -50,16 +48,15 @@ def clip_tasks(name: str, clips: Iterable[Clip], advice: str) -> Iterator[Task]:
     while batch := list(islice(clips, CLIPS_PER_TASK)):
         if known := not any(isinstance(clip.length, str) for clip in batch):
             batch += islice(clips, 7 * CLIPS_PER_TASK)
-        yield Task(_read_clips, (batch, advice), Place(name), run_here=known, needs_fork=True)
+        yield Task(partial(_read_clips, advice), batch, Place(name), run_here=known, needs_fork=True)
 
 
-def _read_clips(data: tuple[list[Clip], str], tokenizer: Tokenizer) -> list[Chunk]:
-    clips, advice = data
-    cuts = []
+def _read_clips(advice: str, clips: list[Clip], tokenizer: Tokenizer) -> list[Chunk]:
+    measured = []
     for clip in clips:
         try:
-            seconds, rate = read_header(clip.length) if isinstance(clip.length, str) else (clip.length, 0)
+            measured.append(read_header(clip.length) if isinstance(clip.length, str) else (clip.length, 0))
         except ValueError as error:
             raise InputError(f"{clip.origin}: {error}. {advice}") from None
-        cuts.append(utterance(clip.id, seconds, clip.text, rate))
-    return [to_chunk(cuts, tokenizer)]
+    seconds, rates = zip(*measured)
+    return [clip_chunk([clip.id for clip in clips], seconds, [clip.text for clip in clips], rates, tokenizer)]

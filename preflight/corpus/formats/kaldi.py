@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 
-from preflight.corpus.decoding import decode_text
 from preflight.corpus.formats.headers import Clip, clip_tasks, read_header
-from preflight.corpus.lines import BadLine, LineFile
+from preflight.corpus.inputs import Input
+from preflight.corpus.lines import BadLine, LineFile, decode_text
 from preflight.corpus.workers import Task
 from preflight.errors import InputError
 
@@ -18,16 +18,18 @@ _ADVICE = "Run preflight where the paths hold, or write utt2dur with Kaldi's uti
 Table = dict[str, tuple[int, str]]  # by key: its line, and the rest of it
 
 
-def folder_of(path: str) -> str | None:
-    """The data folder that this is, or is one of the files of."""
-    if os.path.isdir(path):
-        return path if any(os.path.isfile(os.path.join(path, name)) for name in LENGTH_FILES) else None
-    is_part = os.path.isfile(path) and os.path.basename(path) in (*LENGTH_FILES, "text")
-    return folder_of(os.path.dirname(path) or ".") if is_part else None
+def recognises(given: Input) -> bool:
+    """A data folder, or one of its files."""
+    is_part = given.is_folder or os.path.basename(given.path) in (*LENGTH_FILES, "text")
+    return is_part and any(os.path.isfile(os.path.join(folder_of(given), name)) for name in LENGTH_FILES)
 
 
-def tasks(folder: str) -> Iterator[Task]:
-    return clip_tasks(folder, _DataFolder(folder).clips(), _ADVICE)
+def tasks(given: Input) -> Iterator[Task]:
+    return clip_tasks(folder_of(given), DataFolder(folder_of(given)).clips(), _ADVICE)
+
+
+def folder_of(given: Input) -> str:
+    return given.path if given.is_folder else os.path.dirname(given.path) or "."
 
 
 def rows(path: str) -> Iterator[tuple[int, str, str]]:
@@ -47,13 +49,13 @@ def rows(path: str) -> Iterator[tuple[int, str, str]]:
             raise fault.located(path, number) from None
 
 
-class _DataFolder:
+class DataFolder:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._recording_seconds: dict[str, float] = {}
+        self.table, self._header = cache(self._read_table), cache(read_header)
 
     def clips(self) -> Iterator[Clip]:
-        texts = self._table("text")
+        texts = self.table("text")
         listing = next(name for name in LENGTH_FILES if os.path.isfile(self._path(name)))
         path, used = self._path(listing), set()
         for line, key, rest in rows(path):
@@ -73,56 +75,36 @@ class _DataFolder:
 
     def _recording(self, line: int, key: str) -> float:
         """For a segment that runs to the end."""
-        if key in self._recordings:
-            return self._number("reco2dur", *self._recordings[key])
-        if key not in self._audio:
+        if key in self.table("reco2dur"):
+            return self._number("reco2dur", *self.table("reco2dur")[key])
+        if key not in self.table("wav.scp"):
             raise self._fault("segments", line, f"it ends with {key}, which is in neither reco2dur nor wav.scp.")
-        if key not in self._recording_seconds:
-            path = self._audio_path(key)
-            try:
-                self._recording_seconds[key] = read_header(path)[0]
-            except ValueError as error:
-                raise self._fault("wav.scp", self._audio[key][0], f"{error}. Write reco2dur.") from None
-        return self._recording_seconds[key]
+        path = self._audio_path(key)
+        try:
+            return self._header(path)[0]
+        except ValueError as error:
+            raise self._fault("wav.scp", self.table("wav.scp")[key][0], f"{error}. Write reco2dur.") from None
 
     def _whole(self, key: str) -> float | str:
-        if key in self._utterances:
-            return self._number("utt2dur", *self._utterances[key])
-        if key in self._recordings:
-            return self._number("reco2dur", *self._recordings[key])
-        if key in self._frames:
-            return round(self._number("utt2num_frames", *self._frames[key]) * self._frame_shift, 8)
+        for name in ("utt2dur", "reco2dur", "utt2num_frames"):
+            if key in self.table(name):
+                value = self._number(name, *self.table(name)[key])
+                return round(value * self._frame_shift, 8) if name == "utt2num_frames" else value
         return self._audio_path(key)
 
     def _audio_path(self, key: str) -> str:
-        line, value = self._audio[key]
+        line, value = self.table("wav.scp")[key]
         if value.endswith("|") or re.search(r"\.ark:\d+$", value):
             what = "comes from a command, and preflight runs none" if value.endswith("|") else "is inside an archive"
             raise self._fault("wav.scp", line, f"{key} {what}. Write its length with utils/data/get_utt2dur.sh.")
         return value
 
     @cached_property
-    def _audio(self) -> Table:
-        return self._table("wav.scp")
-
-    @cached_property
-    def _utterances(self) -> Table:
-        return self._table("utt2dur")
-
-    @cached_property
-    def _recordings(self) -> Table:
-        return self._table("reco2dur")
-
-    @cached_property
-    def _frames(self) -> Table:
-        return self._table("utt2num_frames")
-
-    @cached_property
     def _frame_shift(self) -> float:
         given = [self._number("frame_shift", line, key) for line, key, _ in rows(self._path("frame_shift"))]
         return given[0] if given else USUAL_FRAME_SHIFT
 
-    def _table(self, name: str) -> Table:
+    def _read_table(self, name: str) -> Table:
         table: Table = {}
         for line, key, rest in rows(self._path(name)):
             if table.setdefault(key, (line, rest))[1] != rest:

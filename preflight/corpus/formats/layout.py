@@ -9,14 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal, cast
 
 import numpy as np
 
-from preflight.corpus.columns import COLUMN_TYPES, UNKNOWN_SHARE, Chunk, Flag, count_per_row, count_repeats, to_chunk
+from preflight.corpus.columns import Chunk, clip_chunk, count_per_row
 from preflight.corpus.formats.headers import read_header
-from preflight.corpus.records import utterance
-from preflight.corpus.tokenizers import Tokenizer
+from preflight.corpus.tokens import Tokenizer
 from preflight.errors import InputError
 
 # In order of preference. Not length or input_length, which are seconds in some recipes and samples in others.
@@ -42,15 +41,15 @@ class ModelInput:
 @dataclass(frozen=True)
 class Layout:
     name: str  # of the dataset
-    length: str
-    kind: Kind
-    scale: float
-    extra_seconds: float
     text: str | None
     labels: str | None
     id: str | None
     prefers_labels: bool
-    folder: str = ""  # what a relative audio path may start from
+    folder: str  # what a relative audio path may start from
+    length: str
+    kind: Kind
+    scale: float
+    extra_seconds: float
 
     @classmethod
     def of(cls, name: str, lists: Mapping[str, bool], model_input: ModelInput | None, folder: str = "") -> Layout:
@@ -59,12 +58,12 @@ class Layout:
         given = model_input or ModelInput("input_values", 1 / USUAL_RATE)
         is_prepared = lists.get(given.name, False)
         how: tuple[str, Kind, float, float]
-        if is_prepared and ((model_input and not given.is_padded) or not (seconds or audio)):
+        # A column of paths is often left over, and its files long gone.
+        has_length = seconds or (audio and audio.lower() not in ("file", "path"))
+        if is_prepared and ((model_input and not given.is_padded) or not has_length):
             how = given.name, "input", given.seconds_each, given.extra_seconds
         elif seconds:
             how = seconds, "seconds", 0.001 if seconds.lower().endswith("_ms") else 1.0, 0.0
-        elif audio and is_prepared and audio.lower() in ("file", "path"):  # often left over, and long gone
-            how = given.name, "input", given.seconds_each, given.extra_seconds
         elif audio:
             how = audio, "audio", 1.0, 0.0
         else:
@@ -74,9 +73,7 @@ class Layout:
             )
         labels = "labels" if lists.get("labels") else None
         text, row_id = first_of(TEXT_COLUMNS, lists), first_of(ID_COLUMNS, lists)
-        length, kind, scale, extra_seconds = how
-        prefers_labels = model_input is not None or text is None
-        return cls(name, length, kind, scale, extra_seconds, text, labels, row_id, prefers_labels, folder)
+        return cls(name, text, labels, row_id, model_input is not None or text is None, folder, *how)
 
     @property
     def columns(self) -> list[str]:
@@ -84,23 +81,24 @@ class Layout:
 
     def chunk(self, values: Mapping[str, Sequence[Any]], first_row: int, tokenizer: Tokenizer) -> Chunk:
         """``values`` has each of :attr:`columns`; the values of an input column are already their lengths."""
-        cuts = []
-        for place, value in enumerate(values[self.length]):
-            row, text = first_row + place, values[self.text][place] if self.text else None
+        rows = range(first_row, first_row + len(values[self.length]))
+        texts, measured = values[self.text] if self.text else [None] * len(rows), []
+        for row, value, text in zip(rows, values[self.length], texts):
             try:
-                seconds, rate = self._measure(value)
+                measured.append(self._measure(value))
                 if not isinstance(text, str | None):
                     raise ValueError(f"{self.text} is a {type(text).__name__}, expected text")
             except ValueError as error:
                 advice = "Repair or remove the row" + ", or add a duration column" * (self.kind == "audio")
                 raise InputError(f"{self.name}, row {row}: {error}. {advice}.") from None
-            cuts.append(utterance(str(values[self.id][place]) if self.id else f"row {row}", seconds, text, rate))
+        ids = list(map(str, values[self.id])) if self.id else [f"row {row}" for row in rows]
         # Labels are what the model will get, but they count as the scan's tokens only if its tokenizer made them.
-        if self.labels and (self.prefers_labels or tokenizer.unit.fingerprint.startswith("hf:")):
-            return _with_labels(to_chunk(cuts, Tokenizer()), values[self.labels], tokenizer, self.text is not None)
-        return to_chunk(cuts, tokenizer)
+        labels = self.labels if self.prefers_labels or tokenizer.unit.fingerprint.startswith("hf:") else None
+        seconds, rates = [pair[0] for pair in measured], [pair[1] for pair in measured]
+        chunk = clip_chunk(ids, seconds, texts, rates, Tokenizer() if labels else tokenizer)
+        return _with_labels(chunk, values[labels], tokenizer, self.text is not None) if labels else chunk
 
-    def _measure(self, value: Any) -> tuple[float, int]:
+    def _measure(self, value: object) -> tuple[float, int]:
         if value is None:
             return math.nan, 0
         if self.kind == "audio":
@@ -110,8 +108,8 @@ class Layout:
             raise ValueError(f"{self.length} is {str(value)[:60]!r}, expected a number")
         return round(float(number) * self.scale + self.extra_seconds, 8), 0
 
-    def _measure_audio(self, audio: Any) -> tuple[float, int]:
-        if hasattr(audio, "get_all_samples"):  # torchcodec's decoder, which has read only the header so far
+    def _measure_audio(self, audio: object) -> tuple[float, int]:
+        if hasattr(audio, "get_all_samples") and hasattr(audio, "metadata"):  # torchcodec's, which has read no more
             return audio.metadata.duration_seconds_from_header, audio.metadata.sample_rate
         if isinstance(audio, Mapping):
             if audio.get("array") is not None and (rate := audio.get("sampling_rate")):
@@ -121,7 +119,7 @@ class Layout:
         if isinstance(audio, str):
             return read_header(audio if os.path.exists(audio) or "://" in audio else os.path.join(self.folder, audio))
         if isinstance(audio, bytes) or hasattr(audio, "seek"):
-            return read_header(io.BytesIO(audio) if isinstance(audio, bytes) else audio)
+            return read_header(io.BytesIO(audio) if isinstance(audio, bytes) else cast(BinaryIO, audio))
         raise ValueError(f"{self.length} holds no file, path, or array with its sampling_rate")
 
 
@@ -135,14 +133,8 @@ def _with_labels(chunk: Chunk, rows: Sequence[Any], tokenizer: Tokenizer, has_te
     rows = [() if row is None else row.tolist() if hasattr(row, "tolist") else row for row in rows]
     tokens = np.fromiter(map(len, rows), np.int64, len(rows))
     ids = np.fromiter(chain.from_iterable(rows), np.int64)
-    values = {"tokens": tokens}
-    real = ids >= 0  # padding to -100 takes memory, but no frames
-    values["repeats"] = np.minimum(count_repeats(np.where(real, ids, -1 - np.arange(len(ids))), tokens), 0xFFFF)
+    # Padding to -100 takes memory, but no frames, so it must not count as a repeat.
+    chunk.set_tokens(np.where(ids >= 0, ids, -1 - np.arange(len(ids))), tokens, tokens == 0, tokenizer.unknown_id)
     if not has_text and (starts := getattr(tokenizer, "word_starts", None)) is not None:
-        values["words"] = np.minimum(count_per_row(np.isin(ids, starts), tokens) + (tokens > 0), 0xFFFF)
-    values["flags"] = (tokens == 0) * Flag.NO_TEXT
-    if tokenizer.unknown_id is not None:
-        unknown = count_per_row(ids == tokenizer.unknown_id, tokens) > UNKNOWN_SHARE * tokens
-        values["flags"] += unknown * Flag.UNKNOWN_PIECES
-    chunk.columns |= {name: column.astype(COLUMN_TYPES[name]) for name, column in values.items()}
+        chunk.set_columns(words=count_per_row(np.isin(ids, starts), tokens) + (tokens > 0))
     return chunk

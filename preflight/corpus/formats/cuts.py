@@ -1,0 +1,36 @@
+"""lhotse cuts: a manifest, a Shar folder, or objects."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from preflight.corpus import cutsets
+from preflight.corpus.inputs import Input
+from preflight.corpus.lazy import AnyOrder, LazyCuts
+from preflight.corpus.manifests import cut_tasks, file_tasks
+from preflight.corpus.workers import Task
+
+
+def recognises(given: Input) -> bool:
+    if not given.path:
+        return isinstance(given.source, Iterable | AnyOrder)
+    return bool(manifest_paths(given.path)) if given.is_folder else {"id", "supervisions"} <= given.start[1].keys()
+
+
+def tasks(given: Input) -> Iterable[Task]:
+    if given.path:
+        return file_tasks(given, cut_tasks, manifest_paths(given.path))
+    paths = cutsets.backing_files(given.source) or []
+    given.name = paths[0] if len(paths) == 1 else "CutSet"
+    if paths:
+        return file_tasks(given, cut_tasks, paths)
+    cuts = LazyCuts(given.source)
+    given.stored_bytes, given.is_sample = cuts.stored_bytes, cuts.repeats
+    return cuts.tasks()
+
+
+def manifest_paths(path: str) -> list[str]:
+    """The files behind a path: itself, or the cut shards of a Shar folder."""
+    if not os.path.isdir(path):
+        return [path]
+    return sorted(os.path.join(path, name) for name in os.listdir(path) if re.fullmatch(r"cuts\..*jsonl(\.gz)?", name))
