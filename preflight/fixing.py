@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from preflight.corpus.tokenizers import as_tokenizer, tokenizer_for
+from preflight.corpus.tokenizers import TokenizerLike, as_tokenizer, tokenizer_for
 from preflight.files import PathLike
 from preflight.planning.plan import Plan
 from preflight.repair.aligner import DEFAULT_MODEL, Aligner
@@ -30,7 +30,7 @@ def fix(
     min_cut_seconds: float | None = None,
     max_cut_seconds: float | None = None,
     max_cut_tokens: int | None = None,
-    tokenizer: object = None,
+    tokenizer: TokenizerLike | None = None,
     align: PathLike | bool | None = None,
     device: str = "cpu",
     max_gap_seconds: float = 0.3,
