@@ -1,9 +1,11 @@
 """Writing files whole or not at all, and reading back the versioned ones."""
 
 import os
+import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -40,7 +42,11 @@ def write_atomically(path: PathLike) -> Iterator[BinaryIO]:
     try:
         if target.exists() and not target.is_file():
             raise InputError(f"{path}: cannot write here, it is not a regular file. Choose another path.")
-        with draft.open("xb") as file:
+        # A draft is as private as the file that it replaces, from its first byte.
+        old = target.stat() if target.exists() else None
+        with open(draft, "xb", opener=partial(os.open, mode=0o600 if old else 0o666)) as file:
+            if old is not None:
+                _copy_access(old, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -50,6 +56,14 @@ def write_atomically(path: PathLike) -> Iterator[BinaryIO]:
     finally:
         if draft.exists():
             draft.unlink()
+
+
+def _copy_access(old: os.stat_result, draft: Path) -> None:
+    mode = stat.S_IMODE(old.st_mode)
+    if draft.stat().st_gid != old.st_gid:
+        with suppress(PermissionError):
+            os.chown(draft, -1, old.st_gid)
+    draft.chmod(mode if draft.stat().st_gid == old.st_gid else mode & ~stat.S_IRWXG)  # another group gets no rights
 
 
 def save(path: PathLike, kind: str, value: msgspec.Struct) -> None:

@@ -2,14 +2,17 @@ import errno
 import json
 import pickle
 import random
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
-from builders import Cost, cut_set, heavy_tailed, spoken
+from builders import Cost, cut_set, heavy_tailed, spoken, write
 
 import preflight
 from preflight import Plan, Profile
+from preflight.files import write_atomically
 from preflight.integrations import advice_for
 
 CUTS = cut_set(spoken(heavy_tailed(60)))
@@ -80,6 +83,27 @@ def test_the_wrong_file_is_named(tmp_path):
     path.write_text("[" * 100_000)
     with pytest.raises(preflight.InputError, match="damaged plan"):
         Plan.from_file(path)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o664])
+def test_saving_over_a_file_keeps_who_may_read_it(tmp_path, mode):
+    path = tmp_path / "plan.json"
+    path.touch()
+    path.chmod(mode)
+    with write_atomically(path):
+        assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {mode}
+    PLAN.to_file(path)
+    assert path.stat().st_mode & 0o777 == mode
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_full_disk_on_stdout_is_a_plain_error(tmp_path, options):
+    manifest = write(tmp_path / "cuts.jsonl", spoken([2.0, 3.0]))
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "preflight", "scan", manifest, *options]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2 and done.stderr.startswith("Error: cannot write") and done.stderr.count("\n") == 1
 
 
 def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):

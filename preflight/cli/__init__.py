@@ -1,5 +1,6 @@
 """The ``preflight`` command: parse, call, print. Nothing heavy is imported until a subcommand runs."""
 
+import errno
 import importlib
 import io
 import signal
@@ -33,7 +34,10 @@ class _Commands(click.Group):
             before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
             ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, before))
         try:
-            return super().invoke(ctx)
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()
         except PreflightError as error:
             click.echo("\n".join(map(printable, f"Error: {error}".split("\n"))), err=True)
             ctx.exit(error.exit_code)
@@ -42,7 +46,14 @@ class _Commands(click.Group):
             ctx.exit(130)
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
-        except Exception:
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                sys.stdout = io.StringIO()  # or Python would try to write the rest at exit, and fail again
+                where = error.filename or "the output"
+                click.echo(
+                    printable(f"Error: cannot write {where}: {error.strerror}. Free space and run again."), err=True
+                )
+                ctx.exit(2)
             # The model's own failure, shown as itself. Python's exit code 1 would read as "unsafe settings".
             traceback.print_exc()
             ctx.exit(2)
