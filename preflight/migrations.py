@@ -16,10 +16,11 @@ def migrate(kind: str, version: int, document: Document) -> Document:
 def _profile_from_1(profile: Document) -> None:
     profile["notes"] = _as_notes(profile.get("notes", ()))
     if trainer := profile.get("limits", {}).pop("trainer", None):
-        profile["limits"]["min_eval_seconds"] = trainer.pop("min_eval_seconds", 0.0)
+        profile["limits"] |= {"min_eval_seconds": trainer.pop("min_eval_seconds", 0.0), "resamples": True}
         profile["setup"] = {"framework": "hf", "values": trainer}
     if recipe := profile["model"].pop("recipe", None):
-        profile["model"]["loaders"] = {name: recipe.pop(name) for name in ("bucketing", "world_size") if name in recipe}
+        sampler, ranks = "bucketing" if recipe.get("bucketing", True) else "simple", recipe.pop("world_size", 1)
+        profile["model"]["loaders"] = {"sampler": sampler, "world_size": ranks, "saves_sampler": True}
         profile["setup"] = {"framework": "icefall", "values": recipe}
 
 

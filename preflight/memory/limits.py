@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 from msgspec import Struct, structs
@@ -13,6 +13,10 @@ from preflight.memory.shape import Amount, PositiveAmount, PositiveCount
 
 ROUND_HALF_UP = 0.500001  # as lhotse counts frames, though 1.005 * 100 is a little under 100.5
 Seconds = TypeVar("Seconds", float, np.ndarray)  # of one cut, or a column
+
+# What a cut's supervisions must be: anything; inside the cut, with a text; also exactly one; also as long as the cut.
+# With "auto", the corpus decides.
+Supervisions = Literal["auto", "any", "inside", "one", "one_whole"]
 
 
 class FrameRule(Struct, frozen=True, kw_only=True):
@@ -50,12 +54,21 @@ class Limits(Struct, frozen=True, kw_only=True):
     shortest_factor: PositiveAmount = 1.0  # ...or by this little...
     extra_seconds: Amount = 0.0  # ...and then add this
     min_eval_seconds: Amount | None = None  # where validation takes shorter cuts than training
+    vocabulary: PositiveCount | None = None  # every label must be below this
+    supervisions: Supervisions = "auto"
+    # What the step was written for. A manifest that says otherwise is refused.
+    num_features: PositiveCount | None = None
+    frame_shift: PositiveAmount | None = None
+    sampling_rate: PositiveCount | None = None
+    resamples: bool = False  # the loader brings any audio to the model's rate
 
     def __post_init__(self) -> None:
         if not 0 < self.shortest_factor <= 1 <= self.longest_factor < 1e6 or not self.extra_seconds >= 0:
             raise InputError("Limits need 0 < shortest_factor <= 1 <= longest_factor, and extra_seconds >= 0.")
         if self.max_cut_seconds is not None and not self.min_cut_seconds <= self.max_cut_seconds:
             raise InputError(f"min_cut_seconds is {self.min_cut_seconds}, above max_cut_seconds. Swap or change them.")
+        if self.supervisions not in get_args(Supervisions):
+            raise InputError(f"supervisions is {self.supervisions!r}, expected one of {get_args(Supervisions)}.")
 
     def longest(self, seconds: float) -> float:
         """The most seconds that the model can receive for a cut of this length."""

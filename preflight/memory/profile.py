@@ -11,7 +11,7 @@ from preflight import files
 from preflight.errors import InputError, ProfileMismatch
 from preflight.memory.curve import Curve
 from preflight.memory.limits import Limits
-from preflight.memory.shape import Amount, Count, PositiveCount, Shape
+from preflight.memory.shape import Amount, Count, PositiveAmount, PositiveCount, Shape
 from preflight.notes import Note
 from preflight.token_unit import TokenUnit
 
@@ -45,8 +45,18 @@ class Loaders(Struct, frozen=True, kw_only=True):
     """How the training script samples, as far as the workload knows."""
 
     world_size: PositiveCount = 1
-    bucketing: bool = True  # or it trains with a SimpleCutSampler
-    dev_buckets: PositiveCount = 10  # it validates with training's max_duration and this many buckets
+    sampler: Literal["bucketing", "dynamic", "simple", "weighted"] = "bucketing"
+    from_script: bool = False  # the rest was read from the script, not assumed
+    defaults: dict[str, bool | int | float | None] = {}  # the other SamplerSettings that it trains with
+    dev_buckets: PositiveCount | None = 10  # None: as many as training has
+    dev_max_duration: PositiveAmount | None = None  # None: training's
+    saves_sampler: bool = False  # in its checkpoints
+    trims_batches: bool = False  # to a little over max_duration, losing the rest
+
+    def dev_bucket_counts(self, num_buckets: int) -> tuple[int, ...]:
+        """Those that validation may use beside training's ``num_buckets``. An unknown script may use either."""
+        own = self.dev_buckets or num_buckets
+        return (own,) if self.from_script or own == num_buckets else (own, num_buckets)
 
 
 class Setup(Struct, frozen=True):

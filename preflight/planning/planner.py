@@ -96,7 +96,7 @@ class _Planner:
         first = first_seconds(corpus, selection.kept, settings.FIRST_CUTS)
         self.geometric_bins = settings.geometric_bins(first, keep)
         if is_dev:
-            count = min(profile.model.loaders.dev_buckets, len(first))
+            count = min(profile.model.loaders.dev_buckets or 10, len(first))
             self.bins = {count: estimate_bins(first, count)} if count > 1 else {}
             self.tighter = {}
         else:
@@ -124,7 +124,7 @@ class _Planner:
     def _flags(
         self, lengths: Lengths, bins: dict[int, settings.Bins], most_duration: float
     ) -> settings.SafeSettings | None:
-        if not self.capacity.profile.model.loaders.bucketing:
+        if self.capacity.profile.model.loaders.sampler != "bucketing":
             return settings.strict_flags(lengths, self.capacity, self.keep, most_duration)
         return settings.best_flags(lengths, self.capacity, self.keep, bins, most_duration)
 

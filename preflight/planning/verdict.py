@@ -184,7 +184,7 @@ def _dev_settings(settings: SamplerSettings, loaders: Loaders, dev: Corpus) -> S
         sampler="bucketing" if cuts > 1 else "dynamic",
         max_duration=settings.max_duration,
         max_cuts=None if settings.max_duration else settings.max_cuts,
-        num_buckets=min(loaders.dev_buckets, cuts),
+        num_buckets=min(loaders.dev_buckets or 10, cuts),
         shuffle=False,
         world_size=settings.world_size,
     )

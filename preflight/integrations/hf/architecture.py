@@ -68,6 +68,7 @@ class Architecture:
             min_cut_seconds=self.seconds_for(self.config.mask_time_length if masks else 1),
             min_eval_seconds=self.seconds_for(1),  # evaluation masks no frames
             max_cut_seconds=self.window_seconds,
+            resamples=True,
             pads_to_seconds=self.window_seconds,
             max_tokens=most if self.is_seq2seq else None,
             frames=self._frame_rule() if self.is_ctc and self._counts_frames else None,

@@ -54,7 +54,8 @@ class LoadedRecipe(RecipeSteps):
             sampler_flags=tuple(flag for flag in SAMPLER_FLAGS if flag[2:].replace("-", "_") in params),
         )
         self._loaders = Loaders(
-            bucketing=bool(params.get("bucketing_sampler", True)), world_size=values["requested_world_size"]
+            sampler="bucketing" if params.get("bucketing_sampler", True) else "simple",
+            world_size=values["requested_world_size"],
         )
 
     def workload(self, transforms: Sequence[Any] = ()) -> Workload:
