@@ -57,6 +57,7 @@ def budget_for(
         taken["ddp_buckets"] = model.gradient_bytes
     if model.accumulation_steps > 1:
         taken["accumulated_gradients"] = model.gradient_bytes
+    taken["waiting_batches"] = model.waiting_bytes
     deductions = tuple(Deduction(kind, size) for kind, size in taken.items() if size > 0)
     return Budget(
         card_bytes=card,

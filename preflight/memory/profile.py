@@ -94,6 +94,7 @@ class Model(Struct, frozen=True, kw_only=True):
     gradient_bytes: Count = 0
     optimizer_bytes: Count = 0
     accumulation_steps: PositiveCount = 1
+    waiting_bytes: Count = 0  # kept free for the batches that the training loop moves to the device ahead of time
     buckets_measured: bool = False  # DDP's gradient buckets are part of the measurements
     is_stand_in: bool = False  # the user named no model
     loaders: Loaders = Loaders()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import random
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import cycle
 from typing import TypeVar
 
@@ -57,17 +58,20 @@ def confirm(
     corpus = corpus or plan.corpus
     dev = dev or (plan.validation.corpus if plan.validation else None)
 
-    def shrink(profile: Profile) -> Plan:
+    def shrink(old: Plan, profile: Profile) -> Plan:
         if corpus is None or (plan.validation is not None and dev is None):
             raise InputError(
                 "The plan does not hold here, and a plan read from a file needs its data to shrink. "
                 "Pass corpus=preflight.scan(...), and dev= if it has a validation plan."
             )
-        return replan(plan, profile, corpus, dev)
+        return replan(old, profile, corpus, dev)
+
+    def confirm_buckets(proposal: Plan) -> Plan:
+        return confirm_proposal(proposal, partial(shrink, proposal), workload, device, progress)
 
     validation = plan.validation and structs.replace(plan.validation, data=PlannedData(dev))
     with_data = structs.replace(plan, validation=validation, data=PlannedData(corpus))
-    return confirm_proposal(with_data, shrink, workload, device, progress)
+    return workload.confirmed(with_data, confirm_buckets, device or _device_of(workload, plan.profile), progress)
 
 
 def confirm_proposal(
@@ -79,10 +83,6 @@ def confirm_proposal(
 ) -> Proposal:
     """``propose`` makes a new plan or verdict whenever a run contradicts the profile."""
     profile: Profile = proposal.profile
-
-    def worst(current: Proposal) -> tuple[Shape, ...]:
-        own: tuple[Shape, ...] = workload.worst_batches(current) if isinstance(current, Plan) else ()
-        return tuple(dict.fromkeys([*current.corners, *own]))
 
     with ranks.together():
         meter = open_meter(device or _device_of(workload, profile), proposal.budget.card_bytes)
@@ -104,14 +104,14 @@ def confirm_proposal(
         passed, held, refitted = 0, False, False
         for _ in range(MAX_ROUNDS):
             runs = max(MOST_RUNS - passed, FEWEST_RUNS)
-            streak = _run_worst(proposal, worst(proposal), train, validation, runs, lambda: prober.steps >= last_step)
+            streak = _run_worst(proposal, proposal.corners, train, validation, runs, lambda: prober.steps >= last_step)
             passed += streak
             held = streak == runs
             # With random peaks, the runs so far have doubled what is known of their spread.
             if held and (proposal.confirmed or refitted or profile.train.noise <= NOISY):
                 break
             curve, refitted = train.curve(), held or passed > MOST_RUNS // 2
-            if held and all(curve.upper_bytes(*structs.astuple(shape)) <= usable for shape in worst(proposal)):
+            if held and all(curve.upper_bytes(*structs.astuple(shape)) <= usable for shape in proposal.corners):
                 break
             held = False
             profile = structs.replace(profile, train=curve, validation=profile.validation and validation.curve())

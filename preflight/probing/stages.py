@@ -9,17 +9,13 @@ from msgspec import structs
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.scanner import scan
 from preflight.errors import InputError
-from preflight.memory.profile import Profile
-from preflight.memory.shape import Shape
 from preflight.planning.nothing_fits import OverBudget
 from preflight.planning.plan import Plan, Request
-from preflight.planning.planner import plan, replan
+from preflight.planning.planner import plan
 from preflight.probing import ranks
 from preflight.probing.calibration import calibrate
 from preflight.probing.confirmation import confirm
-from preflight.probing.explorer import Explorer
 from preflight.probing.meter import DeviceName, resolve_device
-from preflight.probing.prober import open_meter, probing
 from preflight.probing.workload import Order, Workload
 
 
@@ -69,17 +65,4 @@ def _confirmed_plan(workload: Workload, order: Order) -> Plan:
     corpus, dev = workload.corpora_to_probe(order)
     profile = calibrate(workload, corpus, order.device, order.memory, dev=dev, progress=order.progress)
     draft = plan(order.corpus, profile, dev=order.dev, world_size=order.world_size, **structs.asdict(order.request))
-    if workload.worst_batches(draft) and any(found.kind == "cannot_fit" for found in draft.dropped):
-        draft = replan(draft, _probed_at_worst(draft, workload, order), order.corpus, order.dev)
     return confirm(draft, workload, device=order.device, progress=order.progress)
-
-
-def _probed_at_worst(draft: Plan, workload: Workload, order: Order) -> Profile:
-    """One batch size depends on one shape, and the probes ended past it, at a cut that does not fit."""
-    profile, cuts = draft.profile, draft.keep.bound([Shape(1, draft.max_cut_seconds, draft.keep.max_cut_tokens)])
-    with probing(workload, open_meter(order.device, order.memory), "Calibrating", order.progress) as prober:
-        prober.warm_up(profile.train.measurements[0].shape)
-        explorer = Explorer(prober, draft.budget.usable_bytes, known=profile.train)
-        explorer.explore(list(cuts), cuts[0], draft.kept_cuts)
-    steps, ooms = profile.steps + prober.steps, profile.ooms + prober.ooms
-    return structs.replace(profile, train=explorer.curve(), steps=steps, ooms=ooms)

@@ -92,9 +92,11 @@ class Workload:
     def corpora_to_probe(self, order: Order) -> tuple[Corpus, Corpus | None]:
         return order.corpus, order.dev
 
-    def worst_batches(self, plan: Plan) -> tuple[Shape, ...]:
-        """The shapes that the framework's advice can emit, beyond the plan's own."""
-        return ()
+    def confirmed(
+        self, plan: Plan, confirm_buckets: Callable[[Plan], Plan], device: DeviceName, progress: bool
+    ) -> Plan:
+        """A framework whose advice makes other batches than the plan's own runs those here too."""
+        return confirm_buckets(plan)
 
     def with_remedies(self, plan: Plan, order: Order) -> Plan:
         return plan
