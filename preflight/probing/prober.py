@@ -7,9 +7,10 @@ import logging
 import re
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -145,7 +146,7 @@ class Prober:
             gaps = [later - earlier for earlier, later in pairwise(calls)]
             trains = any(tensor.grad is not None for tensor in inventory.parameters(self._snapshot))
             settled = 1 in gaps or len(gaps) > 1 or (count > 1 and not trains and not self._snapshot.optimizers)
-            if all(ranks.gather(settled)):
+            if all(ranks.gather(settled or (count > 1 and not self.workload.trains))):
                 break
         with ranks.together():
             self._require_real_step()
@@ -176,6 +177,8 @@ class Prober:
             )
         if not self.meter.peak_bytes:
             raise InputError(f"train_step made no tensor on {device}. It must run the model on a batch of the shape.")
+        if not self.workload.trains:
+            return
         if not self._optimizer_calls and self._snapshot.optimizers:
             raise InputError(
                 f"The optimizer did not step in {MAX_WARM_UP_STEPS} calls of train_step, so its state cannot be "
@@ -188,10 +191,14 @@ class Prober:
         """One step. ``shape`` is in the manifest's seconds; the model gets the longest that transforms can make it,
         or with ``shortened`` the shortest."""
         validation = validation and self.workload.eval_step is not None
-        if self.limits.pads_to_seconds:  # recorded as padded, so that no fit can credit a short cut with costing less
-            shape = structs.replace(shape, seconds=max(shape.seconds, self.limits.pads_to_seconds))
-        seconds = shape.seconds * self.limits.shortest_factor if shortened else self.limits.longest(shape.seconds)
-        own = self._run_here(shape, structs.replace(shape, seconds=seconds), validation)
+        shape = self._padded(shape)
+        if batches := self.workload.eval_batches if validation else self.workload.batches:
+            own = self._run_here(
+                self._padded(batches.nearest(shape)), partial(batches.load, shape, shortened), validation
+            )
+        else:
+            seconds = shape.seconds * self.limits.shortest_factor if shortened else self.limits.longest(shape.seconds)
+            own = self._run_here(shape, lambda: [structs.replace(shape, seconds=seconds)], validation)
         results = ranks.gather((own.status, own.measurement, f"{type(own.error).__name__}: {own.error}"))
         rank = max(range(len(results)), key=lambda number: _SEVERITY.index(results[number][0]))
         status, _, cause = results[rank]
@@ -203,6 +210,10 @@ class Prober:
         error = own.error if own.status == status else PreflightError(f"Rank {rank} failed on {shape} with {cause}")
         return StepResult(status, measurement, error)
 
+    def _padded(self, shape: Shape) -> Shape:
+        """Recorded as padded, so that no fit can credit a short cut with costing less."""
+        return structs.replace(shape, seconds=max(shape.seconds, self.limits.pads_to_seconds or 0))
+
     def raise_failure(self, outcome: StepResult) -> None:
         """A failure that is not an OOM goes on as itself."""
         if outcome.status in ("error", "ceiling") and outcome.error is not None:
@@ -213,18 +224,22 @@ class Prober:
                 logger.error(note)
             raise outcome.error
 
-    def _run_here(self, shape: Shape, given: Shape, validation: bool) -> StepResult:
+    def _run_here(self, shape: Shape, load: Callable[[], Sequence[object]], validation: bool) -> StepResult:
         step: Any = self.workload.eval_step if validation else self.workload.train_step
         calls = 1 if validation else self._calls_per_step
         failures, start = self.meter.failed_allocations(), time.perf_counter()
         error = None
+        given: list[object] = []
         try:
+            given = [batch for _ in range(calls) for batch in load()]  # neither timed nor measured
+            calls, start = len(given), time.perf_counter()
             with self._finding_modules(validation), self.meter.measuring():
-                for _ in range(calls):
+                while given:
                     self.steps += 1
-                    step(given)
+                    step(given.pop(0))
         except Exception as raised:
             error = raised
+            given.clear()
         measurement = Measurement(shape, self.meter.peak_bytes, (time.perf_counter() - start) / calls)
         self._bar.update()
         status: Status = "ok"

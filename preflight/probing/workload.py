@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from preflight.corpus.corpus import Corpus
 from preflight.errors import InputError, NothingFits
@@ -15,7 +16,17 @@ from preflight.planning.nothing_fits import OverBudget
 from preflight.planning.plan import Plan, Request
 from preflight.probing.meter import DeviceName
 
-Step = Callable[[Shape], object]
+Step = Callable[[Any], object]  # of a Shape, or of a batch where the workload has Batches
+
+
+class Batches(Protocol):
+    """Real data, which cannot make every shape."""
+
+    def nearest(self, shape: Shape) -> Shape:
+        """The shape that ``load`` gives for this one. No real batch within ``shape`` is larger."""
+
+    def load(self, shape: Shape, shortened: bool) -> Sequence[object]:
+        """Batches that between them hold the worst case, as long or as short as augmentation makes them."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,9 @@ class Workload:
     loaders: Loaders = Loaders()
     setup: Setup | None = None
     variant: str | None = None  # the setup's choices that change memory
+    batches: Batches | None = None  # train_step then gets these in place of a shape
+    eval_batches: Batches | None = None  # and eval_step these
+    trains: bool = True  # or train_step is a validation step, which no optimizer follows
 
     def __post_init__(self) -> None:
         if not callable(self.train_step) or not (self.eval_step is None or callable(self.eval_step)):
