@@ -18,6 +18,7 @@ class Placement:
     are in none of them but fit alone."""
 
     def __init__(self, plan: Plan, capacity: Capacity) -> None:
+        self._made_from = plan, capacity
         self._seconds = [bucket.max_seconds for bucket in plan.buckets]
         self._tokens = [bucket.max_tokens for bucket in plan.buckets]
         fitting = capacity(self._seconds, self._tokens).tolist()
@@ -39,6 +40,9 @@ class Placement:
         self._counts_repeats = rule.frames is not None and rule.frames.count_repeats
         limits = [(fault.kind, *(float(fact or 0) for fact in fault.facts.values())) for fault in self._faults]
         self.identity = (self._seconds, self._tokens, self.sizes, self._usable, limits)
+
+    def __reduce__(self) -> tuple[type, tuple[Plan, Capacity]]:
+        return Placement, self._made_from  # its faults hold functions
 
     def place(self, seconds: float, tokens: Sequence[Hashable]) -> int | None:
         """The bucket's number, or None for a cut that cannot be trained on."""

@@ -46,7 +46,7 @@ def test_the_frame_rule_is_where_the_real_loss_turns_infinite(tmp_path, family, 
 
 def test_time_masking_sets_the_shortest_clip_of_training_only(wav2vec2, tmp_path):
     workload = load_workload(f"hf:{wav2vec2}")
-    assert (workload.limits.min_cut_seconds, workload.setup.min_eval_seconds) == (0.205, 0.025)
+    assert (workload.limits.min_cut_seconds, workload.limits.min_eval_seconds) == (0.205, 0.025)
     with pytest.raises(ValueError, match="mask_length"):
         workload.train_step(Shape(1, 3279 / hf.RATE, 1))
     assert load_workload(f"hf:{hf.save_ctc(tmp_path, mask_time_prob=0.0)}").limits.min_cut_seconds == 0.025
