@@ -1,0 +1,1 @@
+"""``prepare``: planning a DataLoader from its own batches."""
