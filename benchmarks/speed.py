@@ -82,7 +82,8 @@ def made_up_profile(unit):
 def tiled(corpus, times):
     """The same lengths many times over, each moved a little so that they are not all ties."""
     columns = {
-        name: np.tile(getattr(corpus, name), times) for name in ("tokens", "repeats", "words", "flags", "format_index")
+        name: np.tile(getattr(corpus, name), times)
+        for name in ("tokens", "repeats", "words", "flags", "largest_label", "format_index")
     }
     lengths = np.tile(corpus.seconds, times) + np.random.default_rng(0).uniform(0, 0.01, times * len(corpus))
     ids = type(corpus.ids)(list(corpus.ids.blocks()) * times)

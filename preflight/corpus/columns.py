@@ -1,21 +1,21 @@
 """Cut records to numpy columns, a block at a time."""
 
-import enum
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, compress, repeat
-from typing import Any
+from itertools import compress, repeat
+from typing import Any, Literal, cast
 
 import msgspec
 import numpy as np
 from isal import isal_zlib
+from msgspec import Struct
 
+from preflight.corpus.faults import Flag, mix_faults, plain_faults
 from preflight.corpus.lines import Block
-from preflight.corpus.records import NO_FEATURES, Cut, Features
+from preflight.corpus.records import Cut, Features
 from preflight.corpus.tokens import Tokenizer, code_points
 
-SUPERVISION_TOLERANCE_SECONDS = 0.002  # lhotse's validate_for_asr
 MAX_VALID_SECONDS = 1e9  # past this, a duration is a number in another unit
 UNKNOWN_SHARE = 0.2  # of a cut's tokens; a stray symbol in real text stays below it
 
@@ -25,15 +25,23 @@ COLUMN_TYPES = {
     "repeats": np.uint16,
     "words": np.uint16,
     "flags": np.uint8,
+    "largest_label": np.int32,
 }
 
 
-class Flag(enum.IntEnum):
-    NO_SUPERVISION = 1
-    SEVERAL_SUPERVISIONS = 2
-    STICKS_OUT = 4
-    NO_TEXT = 8
-    UNKNOWN_PIECES = 16
+Format = tuple[int, float, int, int | None]  # the fields of Features
+
+
+class TableColumns(Struct, frozen=True):
+    """Which columns of a table or dataset a scan read. Seconds are ``value * scale + extra_seconds``."""
+
+    names: tuple[str, ...]  # all that it has
+    length: str
+    kind: Literal["seconds", "input", "audio"]  # the value is the number itself, len() of a list, or from the audio
+    scale: float = 1.0
+    extra_seconds: float = 0.0
+    text: str | None = None
+    labels: str | None = None  # if tokens were counted from labels, not from the text
 
 
 @dataclass
@@ -41,13 +49,14 @@ class Chunk:
     """The columns of consecutive cuts: what a worker sends back."""
 
     columns: dict[str, np.ndarray]
-    formats: list[Features]  # cuts with only a recording get its rate and no frame shift
+    formats: list[Features]
     format_index: np.ndarray
     packed_ids: bytes
     id_hashes: np.ndarray
     lines: int = 0
     refusals: set[str] = field(default_factory=set)
     invalid_line: int | None = None  # of the first cut with an invalid duration, counted within the chunk
+    read_from: TableColumns | None = None
 
     def __len__(self) -> int:
         return len(self.id_hashes)
@@ -57,12 +66,16 @@ class Chunk:
             counts = np.minimum(column, 0xFFFF) if COLUMN_TYPES[name] is np.uint16 else column
             self.columns[name] = counts.astype(COLUMN_TYPES[name], copy=False)
 
-    def set_tokens(self, labels: np.ndarray, tokens: np.ndarray, is_empty: np.ndarray, unknown_id: int | None) -> None:
-        """``labels`` holds the ids of all rows end to end, and ``tokens`` how many belong to each."""
-        flags = is_empty * Flag.NO_TEXT
+    def set_tokens(self, labels: np.ndarray, tokens: np.ndarray, are_ids: bool, unknown_id: int | None) -> None:
+        """``labels`` holds the tokens of all rows end to end, and ``tokens`` how many belong to each."""
+        flags, largest = self.columns["flags"], np.full(len(tokens), -1)
         if unknown_id is not None:
-            flags += (count_per_row(labels == unknown_id, tokens) > UNKNOWN_SHARE * tokens) * Flag.UNKNOWN_PIECES
-        self.set_columns(tokens=tokens, repeats=count_repeats(labels, tokens), flags=flags)
+            flags[count_per_row(labels == unknown_id, tokens) > UNKNOWN_SHARE * tokens] |= int(Flag.UNKNOWN_PIECES)
+        if are_ids and len(labels):
+            largest[tokens > 0] = np.maximum.reduceat(labels, _row_starts(tokens))
+        self.set_columns(
+            tokens=tokens, repeats=count_repeats(labels, tokens), largest_label=largest.clip(-1, 2**31 - 1)
+        )
 
     def of_block(self, block: Block, lines: int, kept: Iterable[bool] = repeat(True)) -> "Chunk":
         """Notes that it was read from this block: a row from each line that is not blank, and is kept."""
@@ -82,41 +95,37 @@ def clip_chunk(
     ids: list[str],
     seconds: Sequence[float],
     texts: Sequence[str | None],
-    formats: Sequence[Features | int],
+    formats: Sequence[Format | int],
     tokenizer: Tokenizer,
 ) -> Chunk:
     """The chunk of clips with a transcript each. A format is a clip's features, or only its sampling rate."""
-    known = [text or "" for text in texts]
+    has_null = None in texts
+    known = [text or "" for text in texts] if has_null else cast(list[str], texts)
     labels, tokens = tokenizer.encode_all(known)
     words = _count_words(*((labels, tokens) if type(tokenizer) is Tokenizer else Tokenizer().encode_all(known)))
+    flags = (words == 0) * Flag.NO_TEXT
+    if has_null:
+        flags += np.array([text is None for text in texts]) * Flag.NULL_TEXT
     chunk = Chunk({}, *_formats(formats), pack_ids(ids), _hash_ids(ids))
-    chunk.set_columns(seconds=_floats(seconds), words=words)
-    chunk.set_tokens(labels, tokens, words == 0, tokenizer.unknown_id)
+    chunk.set_columns(seconds=_floats(seconds), words=words, flags=flags)
+    chunk.set_tokens(labels, tokens, tokenizer.gives_ids, tokenizer.unknown_id)
     return chunk
 
 
 def to_chunk(cuts: list[Cut], tokenizer: Tokenizer) -> Chunk:
     """``cuts`` must be flattened."""
-    groups = [cut.supervisions for cut in cuts]
     try:
-        supervisions = [only for (only,) in groups]
-        group_sizes = np.ones(len(cuts), np.int64)
-        texts = [supervision.text for supervision in supervisions]
+        texts = [only.text or "" for cut in cuts for (only,) in [cut.supervisions]]
     except ValueError:
-        supervisions = list(chain.from_iterable(groups))
-        group_sizes = np.fromiter(map(len, groups), np.int64, len(cuts))
-        texts = [" ".join([s.text for s in group if s.text]) for group in groups]
-    formats = [cut.recording.sampling_rate if cut.features is NO_FEATURES else cut.features for cut in cuts]
+        texts = [" ".join([s.text for s in cut.supervisions if s.text]) for cut in cuts]
+    formats = [
+        (one.num_features, one.frame_shift, one.sampling_rate or cut.recording.sampling_rate, one.padding_frames)
+        for cut in cuts
+        for one in [cut.features]
+    ]
     chunk = clip_chunk([cut.id for cut in cuts], [cut.duration for cut in cuts], texts, formats, tokenizer)
-
-    flags, owner = chunk.columns["flags"], np.repeat(np.arange(len(cuts)), group_sizes)
-    flags[group_sizes == 0] ^= Flag.NO_SUPERVISION | Flag.NO_TEXT
-    flags[group_sizes > 1] |= int(Flag.SEVERAL_SUPERVISIONS)
-    starts = _floats([s.start for s in supervisions])
-    with np.errstate(invalid="ignore", over="ignore"):
-        ends = np.round(starts + _floats([s.duration for s in supervisions]), 8)
-    limits = chunk.columns["seconds"][owner] + SUPERVISION_TOLERANCE_SECONDS
-    flags[owner[~((starts >= -SUPERVISION_TOLERANCE_SECONDS) & (ends <= limits))]] |= int(Flag.STICKS_OUT)
+    faults = np.frombuffer(bytes([mix_faults(cut) if cut.tracks else plain_faults(cut) for cut in cuts]), np.uint8)
+    chunk.set_columns(flags=chunk.columns["flags"] & Flag.UNKNOWN_PIECES | faults)
     return chunk
 
 
@@ -153,13 +162,13 @@ def count_per_row(marks: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return counts
 
 
-def _formats(keys: Sequence[Features | int]) -> tuple[list[Features], np.ndarray]:
+def _formats(keys: Sequence[Format | int]) -> tuple[list[Features], np.ndarray]:
     if keys and keys.count(keys[0]) == len(keys):
         numbers, index = {keys[0]: 0}, np.zeros(len(keys), np.uint8)
     else:
         numbers = {}
         index = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.uint32)
-    return [Features(0, 0.0, key) if isinstance(key, int) else key for key in numbers], index
+    return [Features(0, 0.0, key) if isinstance(key, int) else Features(*key) for key in numbers], index
 
 
 def pack_ids(ids: list[str]) -> bytes:

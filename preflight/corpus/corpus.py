@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from preflight.corpus.columns import COLUMN_TYPES, is_valid, pack_ids, slices
-from preflight.corpus.columns import largest_rows as largest_rows
+from preflight.corpus.columns import COLUMN_TYPES, TableColumns, is_valid, pack_ids, slices
+from preflight.corpus.faults import Flag
 from preflight.corpus.findings import Finding, find_faults
 from preflight.corpus.ids import IdStore
 from preflight.corpus.records import Features, count_frames
@@ -31,6 +31,7 @@ class Source(Struct, frozen=True):
     cuts: int
     weight: float | None = None
     format: str = "cuts"  # an entry of formats.FORMATS
+    columns: TableColumns | None = None  # of a dataset or table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,7 +47,8 @@ class Corpus:
     tokens: np.ndarray
     repeats: np.ndarray  # tokens equal to the one before
     words: np.ndarray
-    flags: np.ndarray  # bits of columns.Flag
+    flags: np.ndarray  # bits of faults.Flag
+    largest_label: np.ndarray  # -1 where the tokens are not label ids
     formats: tuple[Features, ...]
     format_index: np.ndarray
     ids: IdStore
@@ -116,6 +118,26 @@ class Corpus:
     def has_text(self) -> bool:
         return bool(self.words.any())
 
+    @cached_property
+    def is_transcribed(self) -> bool:
+        """Whether it is data for speech recognition. Data for tagging has no text; for diarization, most of its cuts
+        with text have several supervisions. In both, what would be a fault here is normal."""
+        spoken = self.flags[self.flags & (Flag.NO_TEXT | Flag.NO_SUPERVISION) == 0]
+        return len(spoken) > 0 and 2 * int(np.count_nonzero(spoken & int(Flag.SEVERAL_SUPERVISIONS))) <= len(spoken)
+
+    @cached_property
+    def frame_shifts(self) -> dict[float, int]:
+        """How many cuts have each frame shift, of those whose manifest states one."""
+        return self.count_by(lambda features: features.frame_shift)
+
+    @cached_property
+    def feature_sizes(self) -> dict[int, int]:
+        return self.count_by(lambda features: features.num_features)
+
+    @cached_property
+    def known_sampling_rates(self) -> dict[int, int]:
+        return self.count_by(lambda features: features.sampling_rate)
+
     @property
     def is_mix(self) -> bool:
         return self.sources[0].weight is not None
@@ -136,11 +158,12 @@ class Corpus:
         """The corpus of the given rows (indexes, or a mask), in that order."""
         rows = np.asarray(rows)
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64)
+        names = ", ".join(source.name for source in self.sources)
         parts = (rows[part] for part in slices(len(rows), 20_000))
         return replace(
             self,
             **{name: getattr(self, name)[rows] for name in (*COLUMN_TYPES, "format_index")},
             ids=IdStore([(pack_ids(self.ids.take(part)), len(part)) for part in parts]),
             duplicate_rows=np.flatnonzero(np.isin(rows, self.duplicate_rows)),
-            sources=(Source(", ".join(one.name for one in self.sources), len(rows), None, self.sources[0].format),),
+            sources=(structs.replace(self.sources[0], name=names, cuts=len(rows), weight=None),),
         )

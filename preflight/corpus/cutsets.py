@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from preflight.corpus import lhotse_internals
 from preflight.corpus.lhotse_internals import require_finite as require_finite
-from preflight.corpus.records import NO_FEATURES, Cut, Features, Recording, StoredFrames, Supervision
+from preflight.corpus.records import Cut, Matrix, Recording, Supervision, Track
 from preflight.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,20 +34,26 @@ def records(cuts: Iterable[lhotse.cut.Cut]) -> Iterator[Cut]:
 
 
 def _record(cut: lhotse.MonoCut) -> Cut:
-    seconds = cut.duration
-    if isinstance(seconds, str | None):
+    seconds, kind = math.nan if cut.duration is None else cut.duration, type(cut).__name__
+    if isinstance(seconds, str):
         raise InputError(f'CutSet (cut "{cut.id}"): duration is {seconds!r}, expected seconds as a number.')
-    kind, features = type(cut).__name__, NO_FEATURES
-    stored = cut.features if kind == "MonoCut" else None  # the usual cut, without lhotse's slow properties
-    rate = stored.sampling_rate if stored else cut.sampling_rate if cut.has_features or cut.has_recording else 0
-    if stored:
-        features = Features(stored.num_features, stored.frame_shift, rate)
-    elif cut.has_features and kind == "PaddingCut":
-        features = StoredFrames(cut.num_features or 0, cut.frame_shift or 0.0, rate, cut.num_frames)
-    elif cut.has_features:
-        features = Features(cut.num_features, cut.frame_shift, rate)
     supervisions = tuple([Supervision(s.start, s.duration, s.text) for s in cut.supervisions])
-    return Cut(str(cut.id), duration=seconds, supervisions=supervisions, features=features, recording=Recording(rate))
+    record = Cut(str(cut.id), duration=seconds, supervisions=supervisions)
+    if kind not in ("MixedCut", "PaddingCut"):  # the usual cut, without lhotse's slow properties
+        record.start = cut.start
+        if one := cut.features:
+            record.features = Matrix(one.num_features, one.frame_shift, one.sampling_rate, one.start, one.num_frames)
+        if recording := cut.recording:
+            record.recording = Recording(recording.sampling_rate, recording.duration)
+        return record
+    rate = cut.sampling_rate if cut.has_features or cut.has_recording else 0
+    record.recording = Recording(rate)
+    if cut.has_features:
+        frames = cut.num_frames if kind == "PaddingCut" else None
+        record.features = Matrix(cut.num_features or 0, cut.frame_shift or 0.0, rate, padding_frames=frames)
+    if kind == "MixedCut":
+        record.tracks = tuple([Track(_record(t.cut), t.type, mute=getattr(t, "mute", False)) for t in cut.tracks])
+    return record
 
 
 def transcript(cut: lhotse.MonoCut) -> str:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from msgspec import Struct
 
-from preflight.corpus.columns import Flag, largest_rows
+from preflight.corpus.columns import largest_rows
+from preflight.corpus.faults import Flag
 from preflight.corpus.records import Features
 from preflight.notes import Facts
 
@@ -28,7 +29,9 @@ FLAG_KINDS = {
     "no_supervision": Flag.NO_SUPERVISION,
     "several_supervisions": Flag.SEVERAL_SUPERVISIONS,
     "unknown_pieces": Flag.UNKNOWN_PIECES,
-    "no_text": Flag.NO_TEXT,
+    "no_text": Flag.NO_TEXT | Flag.NULL_TEXT,
+    "short_supervision": Flag.SHORT_SUPERVISION,
+    "past_source": Flag.PAST_SOURCE,
 }
 
 
@@ -119,8 +122,10 @@ def _speaking_rates(corpus: Corpus) -> list[Finding]:
 
 
 def _flagged(corpus: Corpus) -> Iterator[Finding]:
+    normal = {"no_text": not corpus.has_text, "short_supervision": not corpus.is_transcribed}  # for other tasks
+    present = int(np.bitwise_or.reduce(corpus.flags))
     for kind, flag in FLAG_KINDS.items():
-        if flag != Flag.NO_TEXT or corpus.has_text:  # otherwise the task is not transcription
+        if flag & present and not normal.get(kind):
             yield from finding(corpus, kind, ((corpus.flags & int(flag)) > 0) & corpus.valid, {})
 
 

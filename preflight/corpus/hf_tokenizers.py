@@ -35,6 +35,8 @@ Encode = Callable[[list[str]], list[list[int]]]
 
 
 class HuggingFace(Tokenizer):
+    gives_ids = True
+
     def __init__(self, encode: Encode, vocabulary: dict[str, int], unknown_id: int | None, origin: str) -> None:
         self._encode, self.vocabulary_size = encode, len(vocabulary)
         # To count the words of rows that have labels but no text.

@@ -9,7 +9,8 @@ from pathlib import PurePath
 from typing import NoReturn, TypeVar
 
 from preflight.corpus import decoding
-from preflight.corpus.columns import Chunk, Flag, is_valid, to_chunk
+from preflight.corpus.columns import Chunk, is_valid, to_chunk
+from preflight.corpus.faults import Flag
 from preflight.corpus.inputs import Input
 from preflight.corpus.lines import BadLine, Block, LineFile
 from preflight.corpus.records import Cut

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Annotated, Literal, cast
 
 import numpy as np
@@ -35,22 +36,31 @@ class Supervision(Struct, gc=False, forbid_unknown_fields=True):
 
 class Recording(Struct, gc=False, frozen=True):
     sampling_rate: Size
+    duration: float = math.inf
 
 
-class Features(Struct, gc=False, frozen=True):
+class Matrix(Struct, gc=False, frozen=True):
+    """A cut's stored features, which may cover more than the cut."""
+
     num_features: Size
     frame_shift: float
     sampling_rate: Size
+    start: float = 0.0
+    num_frames: Size | None = None
+    padding_frames: Size | None = None  # a PaddingCut's frame count is stored, not derived
 
 
-class StoredFrames(Features, gc=False, frozen=True):
-    """A PaddingCut's features: its frame count is stored, not derived."""
+class Features(Struct, gc=False, frozen=True):
+    """What many cuts have in common. Cuts with only a recording get its rate and no frame shift."""
 
-    frames: int
+    num_features: int
+    frame_shift: float
+    sampling_rate: int
+    padding_frames: int | None = None
 
 
 NO_RECORDING = Recording(0)
-NO_FEATURES = Features(0, 0.0, 0)
+NO_FEATURES = Matrix(0, 0.0, 0)
 
 
 class Track(Struct, gc=False):
@@ -62,11 +72,11 @@ class Track(Struct, gc=False):
 
 class Cut(Struct, gc=False, forbid_unknown_fields=True):
     id: str
-    start: Raw = _SKIPPED
+    start: float = 0.0
     duration: float = NO_DURATION
     channel: Raw = _SKIPPED
     supervisions: tuple[Supervision, ...] = ()
-    features: Features = NO_FEATURES
+    features: Matrix = NO_FEATURES
     recording: Recording = NO_RECORDING
     custom: Raw = _SKIPPED
     type: CutType | None = None  # the cut inside a track may have none
@@ -93,9 +103,8 @@ def flatten(cut: Cut, kind: CutType | None) -> None:
     elif kind == "PaddingCut":
         cut.recording = Recording(cut.sampling_rate)
         if cut.num_frames is not None:
-            cut.features = StoredFrames(
-                cut.num_features or 0, cut.frame_shift or 0.0, cut.sampling_rate, cut.num_frames
-            )
+            size, shift = cut.num_features or 0, cut.frame_shift or 0.0
+            cut.features = Matrix(size, shift, cut.sampling_rate, padding_frames=cut.num_frames)
 
 
 def _flatten_mix(cut: Cut) -> None:
@@ -122,14 +131,14 @@ def _flatten_mix(cut: Cut) -> None:
     cut.supervisions = tuple(supervisions)
     cut.recording = lead.recording
     cut.features = features = lead.features
-    if type(features) is StoredFrames:
-        cut.features = Features(features.num_features, features.frame_shift, features.sampling_rate)
+    if features.padding_frames is not None:
+        cut.features = Matrix(features.num_features, features.frame_shift, features.sampling_rate)
 
 
 def count_frames(seconds: np.ndarray, features: Features) -> np.ndarray:
     """lhotse's ``compute_num_frames``; -1 without features or without a usable duration."""
-    if isinstance(features, StoredFrames):
-        return np.full(len(seconds), features.frames)
+    if features.padding_frames is not None:
+        return np.full(len(seconds), features.padding_frames)
     hop = np.rint(features.frame_shift * features.sampling_rate)
     if not hop >= 1:
         return np.full(len(seconds), -1)

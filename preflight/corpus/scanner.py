@@ -10,7 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
-from preflight.corpus.columns import COLUMN_TYPES, Chunk
+from preflight.corpus.columns import COLUMN_TYPES, Chunk, TableColumns
 from preflight.corpus.corpus import Corpus, Source
 from preflight.corpus.ids import IdStore
 from preflight.corpus.inputs import Input
@@ -62,9 +62,11 @@ def scan(
     formats = [format_of(given) for given in inputs]
     tasks = [reader(name).tasks(given) for name, given in zip(formats, inputs)]
     table, counts = _Table(), [0] * len(inputs)
+    columns: list[TableColumns | None] = [None] * len(inputs)
     for number, name, chunk in _read(inputs, tasks, counter, executor, progress):
         table.append(chunk, name)
         counts[number] += len(chunk)
+        columns[number] = columns[number] or chunk.read_from
     for source, count in zip(inputs, counts):
         if not count:
             raise InputError(f"{source.name}, line 1: it holds no cuts. Check the step that wrote it.")
@@ -76,7 +78,7 @@ def scan(
         ids=table.ids,
         duplicate_rows=table.duplicate_rows(),
         token_unit=counter.unit,
-        sources=tuple(map(Source, [given.name for given in inputs], counts, shares, formats)),
+        sources=tuple(map(Source, [given.name for given in inputs], counts, shares, formats, columns)),
         refusals=tuple(table.refusals),
         invalid_places=tuple(table.invalid_places),
         is_sample=any(source.is_sample for source in inputs),

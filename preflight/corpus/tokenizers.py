@@ -42,6 +42,8 @@ class _PieceCache(dict[str, bytes]):
 
 
 class SentencePiece(Tokenizer):
+    gives_ids = True
+
     def __init__(self, model: bytes, path: str | None = None) -> None:
         import sentencepiece
 
@@ -73,12 +75,14 @@ class SentencePiece(Tokenizer):
 class FunctionTokenizer(Tokenizer):
     def __init__(self, function: Callable[[str], Sequence[Hashable]]) -> None:
         self._function = function
-        tokens = []
+        sampled: list[list[Hashable]] = []
         for text in (SAMPLE, *SAMPLE.split()):
             try:
-                tokens.append([str(token) for token in function(text)])
+                sampled.append(list(function(text)))
             except (KeyError, ValueError):  # a closed vocabulary; what it rejects identifies it too
-                tokens.append([])
+                sampled.append([])
+        tokens = [list(map(str, row)) for row in sampled]
+        self.gives_ids = any(sampled) and all(isinstance(token, int | np.integer) for row in sampled for token in row)
         name = getattr(function, "__qualname__", type(function).__name__)
         self.unit = TokenUnit(fingerprint("function", repr(tokens).encode()), f"tokens of {name}")
 

@@ -16,6 +16,7 @@ class Tokenizer:
     """Counts characters. Subclasses count other tokens by overriding :meth:`encode`."""
 
     unit = CHARACTERS
+    gives_ids = False  # its tokens are the model's label ids
     unknown_id: int | None = None
     vocabulary_size: int | None = None
 

@@ -10,7 +10,8 @@ from itertools import islice
 
 import numpy as np
 
-from preflight.corpus.corpus import Corpus, slices
+from preflight.corpus.columns import slices
+from preflight.corpus.corpus import Corpus
 
 GRID_SECONDS, GRID_TOKENS = 128, 48
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from preflight.corpus.corpus import Corpus, slices
+from preflight.corpus.columns import slices
+from preflight.corpus.corpus import Corpus
 from preflight.corpus.findings import Finding, finding, mismatched_text
 from preflight.memory.limits import Limits
 from preflight.notes import Facts

@@ -7,7 +7,8 @@ import math
 import numpy as np
 from msgspec import Struct, structs
 
-from preflight.corpus.corpus import Corpus, largest_rows
+from preflight.corpus.columns import largest_rows
+from preflight.corpus.corpus import Corpus
 from preflight.corpus.findings import MAX_IDS, Example, Finding, examples_of
 from preflight.errors import InputError
 from preflight.memory.budget import Budget, budget_for

@@ -3,7 +3,8 @@
 import numpy as np
 from msgspec import structs
 
-from preflight.corpus.corpus import Corpus, largest_rows
+from preflight.corpus.columns import largest_rows
+from preflight.corpus.corpus import Corpus
 from preflight.corpus.tokenizers import as_tokenizer
 from preflight.memory.curve import MAX_CUTS
 from preflight.memory.limits import Limits

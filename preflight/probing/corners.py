@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from preflight.corpus.corpus import Corpus, largest_rows
+from preflight.corpus.columns import largest_rows
+from preflight.corpus.corpus import Corpus
 from preflight.memory.limits import Limits
 from preflight.memory.shape import Shape
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from preflight.corpus.columns import SUPERVISION_TOLERANCE_SECONDS
+from preflight.corpus.faults import SUPERVISION_TOLERANCE_SECONDS
 from preflight.corpus.lines import BadLine
 from preflight.corpus.tokenizers import Tokenizer
 from preflight.corpus.workers import Task

@@ -7,7 +7,8 @@ import numpy as np
 from msgspec import structs
 
 from preflight.corpus import findings
-from preflight.corpus.columns import SUPERVISION_TOLERANCE_SECONDS, count_repeats
+from preflight.corpus.columns import count_repeats
+from preflight.corpus.faults import SUPERVISION_TOLERANCE_SECONDS
 from preflight.corpus.tokenizers import Tokenizer
 from preflight.errors import InputError
 from preflight.planning.keep import Ceiling, KeepRule

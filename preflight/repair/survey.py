@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from preflight.corpus.columns import Flag, is_valid, to_chunk
+from preflight.corpus.columns import is_valid, to_chunk
 from preflight.corpus.decoding import decode_lines
+from preflight.corpus.faults import Flag
 from preflight.corpus.lines import BadLine
 from preflight.corpus.records import Cut
 from preflight.corpus.tokenizers import Tokenizer

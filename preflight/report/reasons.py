@@ -35,6 +35,14 @@ FINDINGS = {
         "Check letter case, punctuation and language: real token counts would differ.",
     ),
     "no_text": ("no text", "A missing text breaks lhotse's collation."),
+    "short_supervision": (
+        "the supervision is shorter than the cut",
+        "Zipformer and similar recipes stop at the first one. Use trim_to_supervisions, or preflight fix.",
+    ),
+    "past_source": (
+        "the cut reaches past its recording or features",
+        "Loading it fails. Check its start and duration, or run preflight fix.",
+    ),
     "duplicate_id": (
         "id already used by an earlier cut",
         "Make the ids unique: K2SpeechRecognitionDataset rejects a batch that holds one twice.",

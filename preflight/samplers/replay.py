@@ -8,7 +8,8 @@ import numpy as np
 from lhotse import CutSet, MonoCut
 from lhotse.dataset import sampling
 
-from preflight.corpus.corpus import Corpus, slices
+from preflight.corpus.columns import slices
+from preflight.corpus.corpus import Corpus
 from preflight.corpus.findings import MAX_IDS
 from preflight.memory.shape import Shape
 from preflight.planning.capacity import Capacity

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from functools import cache, cached_property
 
+from preflight.corpus.faults import USUAL_FRAME_SHIFT
 from preflight.corpus.formats.headers import Clip, clip_tasks, read_header
 from preflight.corpus.inputs import Input
 from preflight.corpus.lines import BadLine, LineFile, decode_text
@@ -12,7 +13,6 @@ from preflight.corpus.workers import Task
 from preflight.errors import InputError
 
 LENGTH_FILES = ("segments", "wav.scp", "utt2dur", "utt2num_frames")
-USUAL_FRAME_SHIFT = 0.01
 _ADVICE = "Run preflight where the paths hold, or write utt2dur with Kaldi's utils/data/get_utt2dur.sh."
 
 Table = dict[str, tuple[int, str]]  # by key: its line, and the rest of it

@@ -13,7 +13,8 @@ from typing import Any, BinaryIO, Literal, cast
 
 import numpy as np
 
-from preflight.corpus.columns import Chunk, clip_chunk, count_per_row
+from preflight.corpus.columns import Chunk, TableColumns, clip_chunk, count_per_row
+from preflight.corpus.faults import USUAL_RATE, Flag
 from preflight.corpus.formats.headers import read_header
 from preflight.corpus.tokens import Tokenizer
 from preflight.errors import InputError
@@ -23,7 +24,6 @@ SECONDS_COLUMNS = ("duration", "audio_duration", "duration_seconds", "seconds", 
 TEXT_COLUMNS = ("text", "sentence", "transcription", "transcript", "normalized_text", "raw_text")
 AUDIO_COLUMNS = ("audio", "speech", "wav", "audio_filepath", "file", "path")
 ID_COLUMNS = ("id", "audio_id", "utterance_id", "segment_id")
-USUAL_RATE = 16_000
 
 Kind = Literal["seconds", "input", "audio"]
 
@@ -41,6 +41,7 @@ class ModelInput:
 @dataclass(frozen=True)
 class Layout:
     name: str  # of the dataset
+    names: tuple[str, ...]  # of all its columns
     text: str | None
     labels: str | None
     id: str | None
@@ -73,7 +74,7 @@ class Layout:
             )
         labels = "labels" if lists.get("labels") else None
         text, row_id = first_of(TEXT_COLUMNS, lists), first_of(ID_COLUMNS, lists)
-        return cls(name, text, labels, row_id, model_input is not None or text is None, folder, *how)
+        return cls(name, tuple(lists), text, labels, row_id, model_input is not None or text is None, folder, *how)
 
     @property
     def columns(self) -> list[str]:
@@ -96,6 +97,8 @@ class Layout:
         labels = self.labels if self.prefers_labels or tokenizer.unit.fingerprint.startswith("hf:") else None
         seconds, rates = [pair[0] for pair in measured], [pair[1] for pair in measured]
         chunk = clip_chunk(ids, seconds, texts, rates, Tokenizer() if labels else tokenizer)
+        how = self.length, self.kind, self.scale, self.extra_seconds
+        chunk.read_from = TableColumns(self.names, *how, self.text, labels)
         return _with_labels(chunk, values[labels], tokenizer, self.text is not None) if labels else chunk
 
     def _measure(self, value: object) -> tuple[float, int]:
@@ -130,11 +133,13 @@ def first_of(wanted: Iterable[str], columns: Iterable[str]) -> str | None:
 
 
 def _with_labels(chunk: Chunk, rows: Sequence[Any], tokenizer: Tokenizer, has_text: bool) -> Chunk:
+    is_null = np.array([row is None for row in rows], bool)
     rows = [() if row is None else row.tolist() if hasattr(row, "tolist") else row for row in rows]
     tokens = np.fromiter(map(len, rows), np.int64, len(rows))
     ids = np.fromiter(chain.from_iterable(rows), np.int64)
+    chunk.set_columns(flags=(tokens == 0) * Flag.NO_TEXT + is_null * Flag.NULL_TEXT)
     # Padding to -100 takes memory, but no frames, so it must not count as a repeat.
-    chunk.set_tokens(np.where(ids >= 0, ids, -1 - np.arange(len(ids))), tokens, tokens == 0, tokenizer.unknown_id)
+    chunk.set_tokens(np.where(ids >= 0, ids, -1 - np.arange(len(ids))), tokens, True, tokenizer.unknown_id)
     if not has_text and (starts := getattr(tokenizer, "word_starts", None)) is not None:
         chunk.set_columns(words=count_per_row(np.isin(ids, starts), tokens) + (tokens > 0))
     return chunk

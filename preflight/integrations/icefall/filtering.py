@@ -6,7 +6,8 @@ only on each bucket's shortest, longest and wordiest cuts. Taking the others to 
 
 import numpy as np
 
-from preflight.corpus.corpus import Corpus, largest_rows
+from preflight.corpus.columns import largest_rows
+from preflight.corpus.corpus import Corpus
 from preflight.corpus.lazy import AnyOrder, LazyCuts
 from preflight.corpus.scanner import scan
 from preflight.planning.selection import Selection

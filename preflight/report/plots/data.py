@@ -11,7 +11,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from preflight.corpus.corpus import Corpus, slices
+from preflight.corpus.columns import slices
+from preflight.corpus.corpus import Corpus
 from preflight.errors import InputError
 from preflight.memory.limits import Limits
 from preflight.planning.capacity import Capacity
