@@ -125,19 +125,6 @@ class Corpus:
         spoken = self.flags[self.flags & (Flag.NO_TEXT | Flag.NO_SUPERVISION) == 0]
         return len(spoken) > 0 and 2 * int(np.count_nonzero(spoken & int(Flag.SEVERAL_SUPERVISIONS))) <= len(spoken)
 
-    @cached_property
-    def frame_shifts(self) -> dict[float, int]:
-        """How many cuts have each frame shift, of those whose manifest states one."""
-        return self.count_by(lambda features: features.frame_shift)
-
-    @cached_property
-    def feature_sizes(self) -> dict[int, int]:
-        return self.count_by(lambda features: features.num_features)
-
-    @cached_property
-    def known_sampling_rates(self) -> dict[int, int]:
-        return self.count_by(lambda features: features.sampling_rate)
-
     @property
     def is_mix(self) -> bool:
         return self.sources[0].weight is not None

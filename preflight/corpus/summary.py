@@ -62,7 +62,7 @@ def summarize(corpus: Corpus) -> Summary:
         sources=corpus.sources,
         is_sample=corpus.is_sample,
         token_unit=corpus.token_unit,
-        sampling_rates=corpus.known_sampling_rates,
+        sampling_rates=corpus.count_by(lambda features: features.sampling_rate),
         seconds=seconds,
         frames=_frames(corpus) if has_features else None,
         tokens=_distribution(corpus.tokens[spoken]),

@@ -104,5 +104,5 @@ def test_a_corpus_says_what_its_manifests_state(tmp_path):
     cuts = [cut_dict("a", 2.0), cut_dict("b", 2.0, rate=8000), cut_dict("c", 2.0, features=False)]
     cuts[1]["features"] |= {"frame_shift": 0.02, "num_features": 128}
     corpus = preflight.scan(write(tmp_path / "c.jsonl", cuts))
-    assert (corpus.frame_shifts, corpus.feature_sizes) == ({0.01: 1, 0.02: 1}, {80: 1, 128: 1})
-    assert corpus.known_sampling_rates == {16000: 1, 8000: 1}
+    assert corpus.count_by(lambda features: features.frame_shift) == {0.01: 1, 0.02: 1}
+    assert corpus.count_by(lambda features: features.sampling_rate) == {16000: 1, 8000: 1}

@@ -3,12 +3,16 @@
 import os
 import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, cast
 
 from preflight.corpus import cutsets
 from preflight.corpus.inputs import Input
 from preflight.corpus.lazy import AnyOrder, LazyCuts
 from preflight.corpus.manifests import cut_tasks, file_tasks
 from preflight.corpus.workers import Task
+
+if TYPE_CHECKING:
+    from lhotse.cut import Cut
 
 
 def recognises(given: Input) -> bool:
@@ -24,7 +28,7 @@ def tasks(given: Input) -> Iterable[Task]:
     given.name = paths[0] if len(paths) == 1 else "CutSet"
     if paths:
         return file_tasks(given, cut_tasks, paths)
-    cuts = LazyCuts(given.source)
+    cuts = LazyCuts(cast("Iterable[Cut] | AnyOrder", given.source))
     given.stored_bytes, given.is_sample = cuts.stored_bytes, cuts.repeats
     return cuts.tasks()
 
