@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import os
+from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.scanner import scan
+from preflight.corpus.sources import Scannable
 from preflight.corpus.tokenizers import tokenizer_for
 from preflight.memory.profile import Profile
 from preflight.planning.capacity import Capacity
 from preflight.planning.selection import Selection
 from preflight.planning.settings import SamplerSettings
-from preflight.planning.verdict import Verdict, judge
+from preflight.planning.verdict import Verdict, judge, with_checkpoint_fault
 
 if TYPE_CHECKING:
     from preflight.probing.meter import DeviceName
@@ -21,16 +23,17 @@ if TYPE_CHECKING:
 
 
 def check(
-    sources: object,
+    sources: Scannable | Corpus,
     model: Workload | Profile,
     settings: SamplerSettings,
     device: DeviceName = "cuda",
     memory: str | int | None = None,
     *,
-    dev: object = None,
+    dev: Scannable | Corpus | None = None,
     dev_settings: SamplerSettings | None = None,
     min_cut_seconds: float | None = None,
     max_cut_seconds: float | None = None,
+    filtered: bool = False,
     replay_epochs: int = 3,
     progress: bool = True,
 ) -> Verdict:
@@ -39,16 +42,19 @@ def check(
     >>> preflight.check(corpus, profile, preflight.SamplerSettings(max_duration=600)).safe
     False
 
-    :param dev_settings: default: as icefall validates, with the same ``max_duration`` and 10 buckets.
+    :param dev_settings: default: as recipes validate, with training's ``max_duration``.
     :param min_cut_seconds: and ``max_cut_seconds``; the filter that is applied before the sampler.
+    :param filtered: the run also filters out every cut that the model or the GPU refuses, as a printed filter does.
     :param replay_epochs: for unsafe settings, run lhotse's sampler this long to see if it meets a bad batch.
     """
 
-    limits = {"min_cut_seconds": min_cut_seconds, "max_cut_seconds": max_cut_seconds}
+    limits: dict[str, Any] = {"min_cut_seconds": min_cut_seconds, "max_cut_seconds": max_cut_seconds}
 
     def judged(profile: Profile) -> Verdict:
         size = memory if isinstance(model, Profile) else None  # calibration has recorded it
-        return judge(corpus, profile, settings, size, dev=dev_corpus, dev_settings=dev_settings, **limits)
+        return judge(
+            corpus, profile, settings, size, dev=dev_corpus, dev_settings=dev_settings, filtered=filtered, **limits
+        )
 
     if isinstance(model, Profile):
         corpus, dev_corpus = (
@@ -64,17 +70,22 @@ def check(
         corpus, dev_corpus = scanned(model, device, sources, dev, progress)
         verdict = judged(calibrate(model, corpus, device, memory, dev=dev_corpus, progress=progress))
         verdict = confirm_proposal(verdict, judged, model, device, progress)
+    names = [source.name for source in corpus.sources]
+    if all(source.format == "cuts" for source in corpus.sources) and all(map(os.path.exists, names)):
+        verdict = with_checkpoint_fault(verdict, names)
+    elif hasattr(sources, "is_lazy"):
+        verdict = with_checkpoint_fault(verdict, sources)
     if verdict.worst.fits or not replay_epochs:
         return verdict
 
     from preflight.samplers.replay import replay
 
-    sampled = Selection(corpus).within(min_cut_seconds, max_cut_seconds).kept
-    capacity = Capacity(verdict.profile, verdict.budget)
+    selection, capacity = Selection(corpus).within(**limits), Capacity(verdict.profile, verdict.budget)
+    sampled = (selection.for_model(verdict.profile.limits).for_card(capacity) if filtered else selection).kept
     return structs.replace(verdict, replay=replay(corpus, sampled, settings, capacity, replay_epochs))
 
 
-def scan_like(profile: Profile, sources: object, progress: bool = True) -> Corpus:
+def scan_like(profile: Profile, sources: Scannable | Corpus, progress: bool = True) -> Corpus:
     """Scan with the tokenizer that the profile was measured with."""
     if isinstance(sources, Corpus):
         return sources

@@ -1,5 +1,7 @@
 """From a ``--model`` value to a workload."""
 
+from __future__ import annotations
+
 import importlib
 import inspect
 import sys
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from preflight.corpus.tokenizers import TokenizerLike
 from preflight.errors import InputError, NothingFits
 from preflight.integrations import FRAMEWORKS, supplied
 from preflight.probing.conformer import SIZES, ConformerTrainer
@@ -23,7 +26,7 @@ STAND_INS = {"cpu": "conformer-tiny", "cuda": "conformer-medium"}
 def load_workload(
     spec: str | None,
     device: DeviceName = "cpu",
-    tokenizer: object = None,
+    tokenizer: TokenizerLike | None = None,
     options: Mapping[str, object] | None = None,
     recipe_flags: Sequence[str] = (),
 ) -> Workload:

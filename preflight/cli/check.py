@@ -1,12 +1,21 @@
 """``preflight check``."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from preflight.cli.job import Job, print_json, quietly
 from preflight.cli.options import COUNT, POSITIVE, Numbers, RecipeCommand, shared_options
 from preflight.errors import InputError, UnsafeSettings
+
+if TYPE_CHECKING:
+    from preflight.memory.profile import Loaders
+    from preflight.planning.settings import SamplerSettings
+
+_ONLY_FOR = {"concatenate_cuts": "simple", "num_samples": "weighted"}
+_ONLY_FOR |= dict.fromkeys(["num_buckets", "duration_bins", "buffer_size"], "bucketing")
 
 
 def _switch(flag: str, default: bool, help_text: str) -> Any:
@@ -29,16 +38,17 @@ def _switch(flag: str, default: bool, help_text: str) -> Any:
 @click.option("--num-buckets", type=COUNT, default=30, metavar="K", help="Default: 30, as in icefall.")
 @click.option("--duration-bins", type=Numbers(), help="Bucket edges, instead of estimated ones.")
 @click.option("--quadratic-duration", type=POSITIVE, metavar="Q", help="As in lhotse.")
-@_switch("--drop-last", False, "Default: 0, as in lhotse; most icefall recipes use 1.")
+@_switch("--drop-last", False, "Default: the recipe's, or 0 as in lhotse.")
 @_switch("--shuffle", True, "Default: 1. Changes only the replay.")
 @_switch("--concatenate-cuts", False, "SimpleCutSampler's argument, not icefall's flag.")
 @click.option("--buffer-size", type=COUNT, default=20_000, metavar="N", help="Default: 20000, as in lhotse.")
 @click.option("--num-samples", type=COUNT, metavar="N", help="Cuts that a weighted sampler draws an epoch.")
 @click.option("--seed", type=int, default=0, metavar="N", help="Changes only the replay.")
+@click.option("--filtered", is_flag=True, help="You train with a filter that removes the cuts which scan leaves out.")
 @click.option("--replay-epochs", type=click.IntRange(0), default=3, metavar="N", help="Default: 3.")
 @click.option("--checkpoint", metavar="FILE", help="Judge the settings that resuming from it would restore.")
-def command(replay_epochs: int, checkpoint: str | None, **given: Any) -> None:
-    """Say whether a lhotse sampler's settings can ever make a batch that does not fit. Exits 1 if they can.
+def command(filtered: bool, replay_epochs: int, checkpoint: str | None, **given: Any) -> None:
+    """Say whether a run with a lhotse sampler can crash or skip much of its data. Exits 1 if it can.
 
     Give the length filter that you train with as --min-cut-seconds and --max-cut-seconds.
     """
@@ -57,24 +67,21 @@ def command(replay_epochs: int, checkpoint: str | None, **given: Any) -> None:
     job = Job(**given)
     if not job.plans:
         raise InputError("check needs a memory profile. Add --gpu N, --cpu or --profile FILE.")
-    arguments |= restored
-    if arguments["max_duration"] is None and arguments["max_cuts"] is None:
-        raise InputError("check needs the settings to judge. Add --max-duration D, or --max-cuts N.")
-    settings = SamplerSettings(**arguments)
     with quietly():
-        corpus, dev = job.scan()
         model: Any = job.saved_profile or job.workload
         loaders = model.model.loaders if job.saved_profile else model.loaders
-        ranks = job.world_size or restored.get("world_size") or loaders.world_size
+        settings = _settings(arguments, loaders, restored, job.world_size)
+        corpus, dev = job.scan()
         verdict = check(
             corpus,
             model,
-            structs.replace(settings, world_size=ranks),
+            settings,
             job.device or "cpu",
             job.memory,
             dev=dev,
             min_cut_seconds=job.min_cut_seconds,
             max_cut_seconds=job.max_cut_seconds,
+            filtered=filtered,
             replay_epochs=replay_epochs,
         )
     verdict = structs.replace(verdict, notes=(*(Note("text", {"text": note}) for note in notes), *verdict.notes))
@@ -93,18 +100,42 @@ def command(replay_epochs: int, checkpoint: str | None, **given: Any) -> None:
         raise click.exceptions.Exit(UnsafeSettings.exit_code)
 
 
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    source = click.get_current_context().get_parameter_source
+    return {name: value for name, value in arguments.items() if source(name) != click.core.ParameterSource.DEFAULT}
+
+
+def _settings(
+    arguments: dict[str, Any], loaders: Loaders, restored: dict[str, Any], ranks: int | None
+) -> SamplerSettings:
+    """A checkpoint overrides the options, and they override what the script itself would use."""
+    from preflight.planning.settings import SamplerSettings
+
+    given = _given(arguments)
+    chosen: dict[str, Any] = (
+        arguments | {"sampler": loaders.sampler, "world_size": loaders.world_size} | loaders.defaults | given
+    )
+    chosen |= restored | ({"world_size": ranks} if ranks else {})
+    if chosen["max_duration"] is None and chosen["max_cuts"] is None:
+        raise InputError("check needs the settings to judge. Add --max-duration D, or --max-cuts N.")
+    for name in given.keys() & _ONLY_FOR:
+        if chosen["sampler"] != _ONLY_FOR[name] and given[name] and "sampler" not in restored:
+            raise InputError(f"--{name.replace('_', '-')} is only for --sampler {_ONLY_FOR[name]}. Leave it out.")
+    if (bins := given.get("duration_bins")) and given.get("num_buckets", len(bins) + 1) != len(bins) + 1:
+        raise InputError(f"--duration-bins makes {len(bins) + 1} buckets. Leave out --num-buckets.")
+    return SamplerSettings(**chosen)
+
+
 def _restored(checkpoint: str | None, arguments: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The checkpoint's sampler settings, and a sentence for each given flag that they override."""
     if checkpoint is None:
         return {}, []
     from preflight.integrations.icefall.checkpoint import overrides, restored_settings
 
-    source = click.get_current_context().get_parameter_source
-    flags = {name: value for name, value in arguments.items() if source(name) != click.core.ParameterSource.DEFAULT}
     restored = restored_settings(checkpoint)
     if not restored:
         return {}, ["The checkpoint holds no sampler limits, so a resume keeps your settings."]
-    return restored, overrides(restored, flags)
+    return restored, overrides(restored, _given(arguments))
 
 
 def _print_restored(restored: dict[str, Any], notes: list[str], max_duration: float | None, as_json: bool) -> None:

@@ -53,6 +53,7 @@ class Job:
             parse_bytes(self.memory)
         if not self.plans:
             self.require_plan({"--memory": self.memory, "--save-profile": self.save_profile})
+            self.require_plan({"--world-size": self.world_size, "--accumulation-steps": self.accumulation_steps})
         for_model = {"--option": self.options or self._meta.get("options"), "--": self._meta["recipe_flags"]}
         for_model |= {"--speed-factors": self.speed_factors, "--accumulation-steps": self.accumulation_steps}
         for flag, value in for_model.items():
@@ -102,7 +103,7 @@ class Job:
                 equals = ""
             if not equals:
                 raise InputError(f"--option is {option!r}, expected NAME=VALUE, such as precision=bf16.")
-        tokenizer = self.tokenizer or (self._saved and self._saved.token_unit.path)
+        tokenizer = self.tokenizer or (self._saved.token_unit.path if self._saved else None)
         workload = load_workload(self.model, self.device or "cpu", tokenizer, options, self._meta["recipe_flags"])
         return replace(
             workload,
@@ -119,9 +120,15 @@ class Job:
     @cached_property
     def saved_profile(self) -> Profile | None:
         if self._saved is not None and self.workload is not None:
+            from msgspec import structs
+
             from preflight.samplers.matching import require_workload
 
             require_workload(self._saved, self.workload)
+            if self.workload.loaders != self._saved.model.loaders or self.workload.loaders.from_script:
+                # A script's flags for sampling and ranks change no measurement, but they change the plan.
+                model = structs.replace(self._saved.model, loaders=self.workload.loaders)
+                return structs.replace(self._saved, model=model, setup=self.workload.setup)
         return self._saved
 
     def scan(self) -> tuple[Corpus, Corpus | None]:

@@ -19,12 +19,14 @@ if TYPE_CHECKING:
 @click.command("scan", cls=RecipeCommand, short_help="Scan manifests, calibrate a model, and plan its batches.")
 @shared_options
 @click.option("--max-batch-seconds", type=POSITIVE, metavar="S", help="Cap the padded audio of a batch.")
+@click.option("--keep-broken-cuts", is_flag=True, help="Even if their wrong text makes every batch smaller.")
 @click.option("--save-plan", metavar="FILE", help="Write the plan, for plan.sampler and preflight fix.")
 @click.option("--effective-batch-size", type=COUNT, metavar="N", help="For hf: models, clips an update on all GPUs.")
 @click.option("--save-nemo", metavar="FILE", help="Write the plan as NeMo's train_ds settings, in YAML.")
 @click.option("--html", metavar="FILE", help="Write a report with plots, as one self-contained file.")
 def command(
     max_batch_seconds: float | None,
+    keep_broken_cuts: bool,
     save_plan: str | None,
     effective_batch_size: int | None,
     save_nemo: str | None,
@@ -42,14 +44,22 @@ def command(
 
     job = Job(**shared)
     job.require_plan({"--save-plan": save_plan, "--max-batch-seconds": max_batch_seconds})
-    job.require_plan({"--save-nemo": save_nemo})
+    job.require_plan({"--save-nemo": save_nemo, "--effective-batch-size": effective_batch_size})
+    job.require_plan({"--keep-broken-cuts": keep_broken_cuts or None})
     job.require_writable(save_plan, save_nemo, html)
     plan = failure = None
     with quietly():
         corpus, dev = job.scan()
         limits = job.workload.effective_limits if job.workload else None
         try:
-            plan = _plan(job, corpus, dev, max_batch_seconds, effective_batch_size)
+            plan = _plan(
+                job,
+                corpus,
+                dev,
+                effective_batch_size,
+                max_batch_seconds=max_batch_seconds,
+                keep_broken_cuts=keep_broken_cuts,
+            )
         except NothingFits as error:
             failure = str(error)
     if plan is not None and job.save_profile:
@@ -78,15 +88,12 @@ def command(
         raise click.exceptions.Exit(NothingFits.exit_code)
 
 
-def _plan(
-    job: Job, corpus: Corpus, dev: Corpus | None, max_batch_seconds: float | None, effective: int | None
-) -> Plan | None:
-    options: dict[str, Any] = {
+def _plan(job: Job, corpus: Corpus, dev: Corpus | None, effective: int | None, **options: Any) -> Plan | None:
+    options |= {
         "dev": dev,
         "world_size": job.world_size,
         "min_cut_seconds": job.min_cut_seconds,
         "max_cut_seconds": job.max_cut_seconds,
-        "max_batch_seconds": max_batch_seconds,
     }
     model: Any = job.saved_profile or job.workload
     if effective is not None and job.plans and (model.setup is None or model.setup.framework != "hf"):

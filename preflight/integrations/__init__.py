@@ -1,12 +1,15 @@
 """All that is particular to one framework is in its folder here. This table is the only place that lists them."""
 
+from __future__ import annotations
+
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.formats.datasets import is_dataset
 from preflight.corpus.scanner import scan
-from preflight.corpus.tokenizers import tokenizer_for
+from preflight.corpus.sources import Scannable
+from preflight.corpus.tokenizers import TokenizerLike, tokenizer_for
 from preflight.planning.plan import Plan
 from preflight.report.advice import Advice
 
@@ -34,7 +37,7 @@ def advice_for(plan: Plan, plan_path: str | None = None) -> Advice:
     return (supplied(plan.profile.framework, "advice") or Advice)(plan, plan_path)
 
 
-def scan_for(plan: Plan, data: object, tokenizer: object) -> Corpus:
+def scan_for(plan: Plan, data: Scannable | Corpus, tokenizer: TokenizerLike | None) -> Corpus:
     if isinstance(data, Corpus):
         return data
     if is_dataset(data) and (scan_dataset := supplied(plan.profile.framework, "scan_dataset")):

@@ -60,7 +60,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     num_features: PositiveCount | None = None
     frame_shift: PositiveAmount | None = None
     sampling_rate: PositiveCount | None = None
-    resamples: bool = False  # the loader brings any audio to the model's rate
+    resamples: bool = False  # the loader makes the model's input from any audio, so those three do not matter
 
     def __post_init__(self) -> None:
         if not 0 < self.shortest_factor <= 1 <= self.longest_factor < 1e6 or not self.extra_seconds >= 0:

@@ -1,16 +1,24 @@
 """Which of a plan's buckets a cut goes to, including a cut that the plan never saw."""
 
+from __future__ import annotations
+
 import math
 import operator
 from bisect import bisect_left
 from collections.abc import Hashable, Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING
 
 from preflight.corpus.columns import MAX_VALID_SECONDS
+from preflight.corpus.faults import faults_of
 from preflight.errors import NothingFits
-from preflight.planning import keep
+from preflight.planning import faults
 from preflight.planning.capacity import Capacity
 from preflight.planning.plan import Plan
 from preflight.units import format_bytes
+
+if TYPE_CHECKING:
+    from lhotse.cut import Cut
 
 
 class Placement:
@@ -32,11 +40,13 @@ class Placement:
             )
         request, rule = plan.request, plan.keep
         self._faults = [
-            *keep.outside_request(request.min_cut_seconds, request.max_cut_seconds),
-            *keep.outside_model(plan.profile.limits),
-            *[keep.past_length_limit(math.nextafter(rule.max_cut_seconds, math.inf))] * rule.gives_up_longer,
+            *faults.outside_request(request.min_cut_seconds, request.max_cut_seconds),
+            *rule.refusals.faults(),
+            *faults.outside_model(plan.profile.limits),
+            *[faults.past_length_limit(math.nextafter(rule.max_cut_seconds, math.inf))] * rule.gives_up_longer,
         ]
-        self._over_budget = keep.over_budget(capacity)
+        self._over_budget = faults.over_budget(capacity)
+        self._refusals = rule.refusals
         self._counts_repeats = rule.frames is not None and rule.frames.count_repeats
         limits = [(fault.kind, *(float(fact or 0) for fact in fault.facts.values())) for fault in self._faults]
         self.identity = (self._seconds, self._tokens, self.sizes, self._usable, limits)
@@ -44,12 +54,16 @@ class Placement:
     def __reduce__(self) -> tuple[type, tuple[Plan, Capacity]]:
         return Placement, self._made_from  # its faults hold functions
 
-    def place(self, seconds: float, tokens: Sequence[Hashable]) -> int | None:
-        """The bucket's number, or None for a cut that cannot be trained on."""
+    def place_cut(self, cut: Cut, tokens: Sequence[Hashable]) -> int | None:
+        """The bucket's number, or None for a cut that cannot be trained on. Only what can matter is looked up."""
+        refusals = self._refusals
         repeats = sum(map(operator.eq, tokens, tokens[1:])) if self._counts_repeats else 0
-        return self.place_size(keep.Sizes(seconds, len(tokens), repeats))
+        flags = faults_of(cut) if refusals.flags else 0
+        label = max(tokens) if refusals.vocabulary and len(tokens) and isinstance(tokens[0], Integral) else -1  # type: ignore[type-var]
+        features = (cut.num_features or 0, cut.frame_shift) if refusals.features else (0, 0.0)
+        return self.place(faults.Traits(cut.duration, len(tokens), repeats, flags, label, *features))
 
-    def place_size(self, cut: keep.Sizes) -> int | None:
+    def place(self, cut: faults.Traits) -> int | None:
         if not 0 < cut.seconds < MAX_VALID_SECONDS or any(fault.found_in(cut) for fault in self._faults):
             return None
         for number in range(bisect_left(self._seconds, cut.seconds), len(self._seconds)):

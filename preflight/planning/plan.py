@@ -9,6 +9,8 @@ from msgspec import Meta, Struct
 from preflight import files
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.findings import Finding
+from preflight.corpus.sources import Scannable
+from preflight.corpus.tokenizers import TokenizerLike
 from preflight.memory.budget import Budget
 from preflight.memory.profile import Profile
 from preflight.memory.shape import Amount, Count, PositiveAmount, Shape
@@ -35,6 +37,7 @@ class Request(Struct, frozen=True, kw_only=True):
     min_cut_seconds: Amount | None = None
     max_cut_seconds: PositiveAmount | None = None
     max_batch_seconds: PositiveAmount | None = None
+    keep_broken_cuts: bool = False
 
 
 class TighterLimits(Struct, frozen=True):
@@ -140,7 +143,7 @@ class Plan(Struct, frozen=True, kw_only=True):
         seed: int | str = 0,
         world_size: int | None = None,
         rank: int | None = None,
-        tokenizer: object = None,
+        tokenizer: TokenizerLike | None = None,
         max_batch_seconds: float | None = None,
     ) -> PlanSampler:
         """Level 3, as a lhotse sampler. Pass the cuts unfiltered: it skips those that the plan drops.
@@ -155,12 +158,12 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     def batch_sampler(
         self,
-        dataset: object,
+        dataset: Scannable | Corpus,
         shuffle: bool = True,
         seed: int = 0,
         world_size: int | None = None,
         rank: int | None = None,
-        tokenizer: object = None,
+        tokenizer: TokenizerLike | None = None,
     ) -> PlanBatchSampler:
         """Level 3, for ``DataLoader(dataset, batch_sampler=...)``.
 

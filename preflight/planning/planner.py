@@ -1,5 +1,7 @@
 """``plan``: a corpus and a profile in, a :class:`Plan` out."""
 
+from collections.abc import Iterable
+from functools import cache
 from itertools import chain
 
 import numpy as np
@@ -11,10 +13,12 @@ from preflight.memory.budget import budget_for
 from preflight.memory.profile import Profile
 from preflight.notes import Note
 from preflight.planning import lhotse_settings as settings
+from preflight.planning.broken import without_costly_broken_cuts
 from preflight.planning.buckets import BucketSearch
 from preflight.planning.capacity import Capacity
 from preflight.planning.keep import KeepRule
 from preflight.planning.lengths import Lengths, estimate_bins, first_seconds
+from preflight.planning.lhotse_settings import Bins, SafeSettings
 from preflight.planning.nothing_fits import OverBudget
 from preflight.planning.plan import Plan, PlannedData, Request, TighterLimits
 from preflight.planning.selection import Selection
@@ -34,6 +38,7 @@ def plan(
     min_cut_seconds: float | None = None,
     max_cut_seconds: float | None = None,
     max_batch_seconds: float | None = None,
+    keep_broken_cuts: bool = False,
 ) -> Plan:
     """The largest batches that the profile says will fit. :func:`preflight.confirm` then runs the worst of them.
 
@@ -43,6 +48,8 @@ def plan(
     :param dev: the validation corpus; it gets a plan of its own, ``plan.validation``.
     :param min_cut_seconds: and ``max_cut_seconds``; by default every cut that can be trained on is kept.
     :param max_batch_seconds: a cap on padded audio a batch.
+    :param keep_broken_cuts: even the few whose text does not match their audio, and which cost over a tenth of the
+        audio a step.
     """
     if max_batch_seconds is not None and not 0 < max_batch_seconds < np.inf:
         raise InputError(f"max_batch_seconds is {max_batch_seconds}, expected seconds above 0.")
@@ -50,15 +57,16 @@ def plan(
         min_cut_seconds=min_cut_seconds,
         max_cut_seconds=None if max_cut_seconds == np.inf else max_cut_seconds,
         max_batch_seconds=max_batch_seconds,
+        keep_broken_cuts=keep_broken_cuts,
     )
     budget = budget_for(profile.device, profile.model, memory, world_size)
-    training = _Planner(corpus, Capacity(profile, budget, max_batch_seconds), request)
+    training = _TrainingPlanner(corpus, Capacity(profile, budget, max_batch_seconds), request)
     if dev is None:
-        return training.plan(np.inf)
-    validation = _Planner(dev, Capacity(profile.for_validation(), budget), Request(), is_dev=True)
-    result = training.plan(validation.most_duration())
+        return training.plan(None)
+    validation = _DevPlanner(dev, Capacity(profile.for_validation(), budget))
+    result = training.plan(validation)
     notes = [] if profile.validation else [Note("no_validation_step")]
-    return structs.replace(result, validation=validation.plan(result.max_duration or 0), notes=(*result.notes, *notes))
+    return structs.replace(result, validation=validation.plan(result.flags), notes=(*result.notes, *notes))
 
 
 def replan(old: Plan, profile: Profile, corpus: Corpus, dev: Corpus | None) -> Plan:
@@ -78,89 +86,142 @@ def _worth_pricing(first: np.ndarray, keep: KeepRule) -> list[tuple[float, float
     return pairs
 
 
+def _selection(corpus: Corpus, capacity: Capacity, request: Request, is_dev: bool) -> Selection:
+    profile = capacity.profile
+    profile.token_unit.require(corpus.token_unit, "The profile", "the corpus")
+    selection = Selection(corpus).within(request.min_cut_seconds, request.max_cut_seconds)
+    selection.for_model(profile.limits).require_some()
+    shortest = corpus.seconds.min(where=selection.kept, initial=np.inf)
+    fewest = corpus.tokens.min(where=selection.kept & (corpus.seconds == shortest), initial=2**31 - 1)
+    if not selection.for_card(capacity).kept.any():
+        raise OverBudget(profile.model, capacity.budget, float(profile.train.upper_bytes(1, shortest, fewest)), is_dev)
+    return selection
+
+
 class _Planner:
-    def __init__(self, corpus: Corpus, capacity: Capacity, request: Request, is_dev: bool = False) -> None:
-        profile = capacity.profile
-        profile.token_unit.require(corpus.token_unit, "The profile", "the corpus")
-        self.corpus, self.capacity, self.request, self.is_dev = corpus, capacity, request, is_dev
-        selection = Selection(corpus).within(request.min_cut_seconds, request.max_cut_seconds)
-        self.selection = selection.for_model(profile.limits).require_some()
-        shortest = corpus.seconds.min(where=selection.kept, initial=np.inf)
-        fewest = corpus.tokens.min(where=selection.kept & (corpus.seconds == shortest), initial=2**31 - 1)
-        if not selection.for_card(capacity).kept.any():
-            raise OverBudget(
-                profile.model, capacity.budget, float(profile.train.upper_bytes(1, shortest, fewest)), is_dev
-            )
-        self.keep = keep = selection.rule(capacity)
+    """What training and validation share: the kept cuts, reduced for the bins that will be tried."""
 
-        first = first_seconds(corpus, selection.kept, settings.FIRST_CUTS)
-        self.geometric_bins = settings.geometric_bins(first, keep)
-        if is_dev:
-            count = min(profile.model.loaders.dev_buckets or 10, len(first))
-            self.bins = {count: estimate_bins(first, count)} if count > 1 else {}
-            self.tighter = {}
-        else:
-            self.bins = settings.estimated_bins(first)
-            self.tighter = {
-                limits: settings.estimated_bins(first_seconds(corpus, selection.kept, settings.FIRST_CUTS, *limits))
-                for limits in _worth_pricing(first, keep)
-            }
-        bin_sets = [*self.geometric_bins, *self.bins.values(), *chain(*map(dict.values, self.tighter.values()))]
-        self.lengths = Lengths(
-            corpus,
-            selection.kept,
-            [*chain(*bin_sets), np.nextafter(USUAL_MIN_SECONDS, 0)],
-            [*(high for _, high in self.tighter), *(ceiling.max_seconds for ceiling in keep.ceilings)],
-            [ceiling.max_tokens for ceiling in keep.ceilings],
+    def __init__(self, selection: Selection, capacity: Capacity, request: Request) -> None:
+        self.selection, self.capacity, self.request = selection, capacity, request
+        self.loaders, self.keep = capacity.profile.model.loaders, selection.rule(capacity)
+        self.first = first_seconds(selection.corpus, selection.kept, settings.FIRST_CUTS)
+        self.bins = settings.estimated_bins(self.first)
+        self.geometric_bins = settings.geometric_bins(self.first, self.keep)
+
+    def reduce(self, more_bins: Iterable[Bins] = (), maxima: Iterable[float] = ()) -> Lengths:
+        return Lengths(
+            self.selection.corpus,
+            self.selection.kept,
+            [*chain(*self.geometric_bins, *self.bins.values(), *more_bins), np.nextafter(USUAL_MIN_SECONDS, 0)],
+            [*maxima, *(ceiling.max_seconds for ceiling in self.keep.ceilings)],
+            [ceiling.max_tokens for ceiling in self.keep.ceilings],
         )
 
-    def most_duration(self) -> float:
-        """The largest ``max_duration`` at which a recipe can validate on this corpus."""
-        return min(
-            (settings.safe_for_validation(self.lengths, self.capacity, bins) for bins in self.bins.values()),
-            default=np.inf,
-        )
-
-    def _flags(
-        self, lengths: Lengths, bins: dict[int, settings.Bins], most_duration: float
-    ) -> settings.SafeSettings | None:
-        if self.capacity.profile.model.loaders.sampler != "bucketing":
+    def best_flags(self, lengths: Lengths, bins: dict[int, Bins], most_duration: float) -> SafeSettings | None:
+        if self.loaders.sampler != "bucketing":
             return settings.strict_flags(lengths, self.capacity, self.keep, most_duration)
         return settings.best_flags(lengths, self.capacity, self.keep, bins, most_duration)
 
-    def plan(self, most_duration: float) -> Plan:
-        lengths, capacity, keep = self.lengths, self.capacity, self.keep
-        search = BucketSearch(lengths, capacity)
+    def assemble(self, lengths: Lengths, search: BucketSearch, flags: SafeSettings | None) -> Plan:
         buckets, outlook = search.best()
-        notes = []
-        if self.is_dev:
-            flags = settings.validation_flags(lengths, capacity, keep, self.bins, most_duration)
-        else:
-            flags = self._flags(lengths, self.bins, most_duration)
-            if flags is not None and flags.settings.max_duration == most_duration:
-                notes.append(Note("dev_limits_max_duration"))
-        prices = []
-        for (low, high), bins in self.tighter.items():
-            left = lengths.within(low, high)
-            level = self._flags(left, bins, most_duration)
-            lost = len(lengths.ordered) - len(left.ordered), float(lengths.ordered.sum() - left.ordered.sum())
-            flags_audio = level.forecast.audio_per_step_seconds if level else None
-            # Short cuts cost level 3 next to nothing, so its figure is that of the maximum alone.
-            prices.append(TighterLimits(low, high, *lost, flags_audio, search.best(high)[1].audio_per_step_seconds))
+        bin_sets = [*self.geometric_bins, *self.bins.values()]
         return Plan(
-            profile=capacity.profile,
-            budget=capacity.budget,
+            profile=self.capacity.profile,
+            budget=self.capacity.budget,
             request=self.request,
-            keep=keep,
+            keep=self.keep,
             kept_cuts=len(lengths.ordered),
             kept_seconds=float(lengths.ordered.sum()),
             dropped=tuple(self.selection.dropped),
             repairable_seconds=self.selection.repairable_seconds,
             flags=flags,
-            arguments=settings.best_arguments(lengths, capacity, keep, [*self.geometric_bins, *self.bins.values()]),
+            arguments=settings.best_arguments(lengths, self.capacity, self.keep, bin_sets),
             buckets=buckets,
             forecast=outlook,
-            prices=tuple(prices),
-            notes=tuple(notes),
-            data=PlannedData(self.corpus),
+            prices=(),
+            data=PlannedData(self.selection.corpus),
         )
+
+
+class _DevPlanner(_Planner):
+    """A script's validation sampler follows training's flags, so those must suit the dev set too."""
+
+    def __init__(self, corpus: Corpus, capacity: Capacity) -> None:
+        super().__init__(_selection(corpus, capacity, Request(), is_dev=True), capacity, Request())
+        if (own := self.loaders.dev_buckets) and (own := min(own, len(self.first))) > 1:
+            self.bins[own] = estimate_bins(self.first, own)
+        self.lengths = self.reduce()
+        self._safe = cache(lambda count: settings.safe_for_validation(self.lengths, capacity, self.bins[count]))
+
+    def _counts(self, num_buckets: int) -> list[int]:
+        counts = (min(count, len(self.first)) for count in self.loaders.dev_bucket_counts(num_buckets))
+        return [count for count in counts if count in self.bins]
+
+    def takes(self, num_buckets: int) -> bool:
+        """lhotse refuses more buckets than cuts."""
+        follows = self.loaders.dev_buckets is None or not self.loaders.from_script
+        return not follows or num_buckets <= max(len(self.first), 2)
+
+    def most_duration(self, num_buckets: int) -> float:
+        return min(map(self._safe, self._counts(num_buckets)), default=np.inf)
+
+    def plan(self, training: SafeSettings | None) -> Plan:
+        flags = None
+        if training is not None and (counts := self._counts(training.settings.num_buckets)):
+            duration = self.loaders.dev_max_duration or training.settings.max_duration or 0
+            duration = min(duration, self.most_duration(training.settings.num_buckets))
+            levels = (
+                settings.validation_flags(self.lengths, self.capacity, self.keep, {count: self.bins[count]}, duration)
+                for count in counts
+            )
+            flags = max(filter(None, levels), key=lambda level: level.forecast.peak_bytes, default=None)
+        return self.assemble(self.lengths, BucketSearch(self.lengths, self.capacity), flags)
+
+
+class _TrainingPlanner(_Planner):
+    def __init__(self, corpus: Corpus, capacity: Capacity, request: Request) -> None:
+        def audio_per_step(trial: Selection) -> np.ndarray:
+            planner = _Planner(trial, capacity, request)
+            flags = planner.best_flags(planner.reduce(), planner.bins, np.inf)
+            # A loop with one batch size has that of the largest cut.
+            one_size = capacity(planner.keep.max_cut_seconds, planner.keep.max_cut_tokens)
+            return np.array([flags.forecast.audio_per_step_seconds if flags else 0, one_size])
+
+        selection = _selection(corpus, capacity, request, is_dev=False)
+        if not request.keep_broken_cuts:
+            selection = without_costly_broken_cuts(selection, capacity, audio_per_step)
+        super().__init__(selection, capacity, request)
+
+    def _flags(self, lengths: Lengths, bins: dict[int, Bins], dev: _DevPlanner | None) -> SafeSettings | None:
+        if dev is None:
+            return self.best_flags(lengths, bins, np.inf)
+        bins = {count: edges for count, edges in bins.items() if dev.takes(count)}
+        best = self.best_flags(lengths, bins, np.inf)
+        if best is None or self.loaders.dev_max_duration:
+            return best
+        if (best.settings.max_duration or 0) <= (most := dev.most_duration(best.settings.num_buckets)):
+            return best
+        if self.loaders.sampler != "bucketing":
+            return self.best_flags(lengths, bins, most)
+        levels = (self.best_flags(lengths, {count: edges}, dev.most_duration(count)) for count, edges in bins.items())
+        return max(filter(None, levels), key=lambda level: level.forecast.audio_per_step_seconds, default=None)
+
+    def plan(self, dev: _DevPlanner | None) -> Plan:
+        corpus, kept = self.selection.corpus, self.selection.kept
+        tighter = {
+            limits: settings.estimated_bins(first_seconds(corpus, kept, settings.FIRST_CUTS, *limits))
+            for limits in _worth_pricing(self.first, self.keep)
+        }
+        lengths = self.reduce(chain(*map(dict.values, tighter.values())), (high for _, high in tighter))
+        search, flags = BucketSearch(lengths, self.capacity), self._flags(lengths, self.bins, dev)
+        prices = []
+        for (low, high), bins in tighter.items():
+            left = lengths.within(low, high)
+            level = self._flags(left, bins, dev)
+            lost = len(lengths.ordered) - len(left.ordered), float(lengths.ordered.sum() - left.ordered.sum())
+            flags_audio = level.forecast.audio_per_step_seconds if level else None
+            # Short cuts cost level 3 next to nothing, so its figure is that of the maximum alone.
+            prices.append(TighterLimits(low, high, *lost, flags_audio, search.best(high)[1].audio_per_step_seconds))
+        limited = dev and flags and flags.settings.max_duration == dev.most_duration(flags.settings.num_buckets)
+        notes = (Note("dev_limits_max_duration"),) if limited else ()
+        return structs.replace(self.assemble(lengths, search, flags), prices=tuple(prices), notes=notes)

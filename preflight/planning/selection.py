@@ -1,5 +1,6 @@
 """The keep rule applied to a corpus: the cuts that stay, and a finding for each kind that does not."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -10,13 +11,18 @@ from preflight.corpus.corpus import Corpus
 from preflight.corpus.findings import Finding, finding, mismatched_text
 from preflight.memory.limits import Limits
 from preflight.notes import Facts
-from preflight.planning import keep
+from preflight.planning import faults
 from preflight.planning.capacity import Capacity
-from preflight.planning.keep import Ceiling, Fault, KeepRule, Sizes
+from preflight.planning.faults import Fault, Refusals, Traits
+from preflight.planning.input_format import require_format
+from preflight.planning.keep import Ceiling, KeepRule
 from preflight.planning.nothing_fits import NoCutKept
 
 PLAIN_LIMIT_COST = 0.005  # of the corpus's hours
-UNREPAIRABLE = ("too_few_frames",)
+# What preflight fix can do about each kind of dropped cut.
+RESIZED = {"below_min_cut_seconds", "above_max_cut_seconds", "too_short_for_model", "too_long_for_model"}
+RESIZED |= {"too_many_tokens", "cannot_fit", "past_length_limit"}
+MENDED = {"past_source", "supervision_outside_cut", "several_supervisions", "short_supervision"}
 
 
 class Selection:
@@ -26,14 +32,25 @@ class Selection:
         self.corpus = corpus
         self.kept = corpus.valid.copy()
         self.dropped: list[Finding] = []
+        self.refusals = Refusals()
         self.repairable_seconds = 0.0  # of dropped cuts that splitting or merging could keep
 
     def within(self, min_cut_seconds: float | None, max_cut_seconds: float | None) -> "Selection":
         """The limits that the user asked for."""
-        return self._without(keep.outside_request(min_cut_seconds, max_cut_seconds))
+        return self._without(faults.outside_request(min_cut_seconds, max_cut_seconds))
 
     def for_model(self, limits: Limits) -> "Selection":
-        return self._without(keep.outside_model(limits))
+        require_format(self.corpus, limits)
+        return self.refusing(Refusals.of(self.corpus, limits))._without(faults.outside_model(limits))
+
+    def refusing(self, refusals: Refusals) -> "Selection":
+        self.refusals = refusals
+        return self._without(refusals.faults())
+
+    def copy(self) -> "Selection":
+        other = copy.copy(self)
+        other.kept, other.dropped = self.kept.copy(), list(self.dropped)
+        return other
 
     def for_card(self, capacity: Capacity) -> "Selection":
         corpus, kept = self.corpus, self.kept
@@ -42,19 +59,19 @@ class Selection:
             return self
         # Asking the curve about every cut would be slow, so it is asked about those near or past the limit.
         counts = _Frontier.of(corpus, kept).tokens
-        limit, fault = capacity.longest_alone(counts, longest), keep.over_budget(capacity)
+        limit, fault = capacity.longest_alone(counts, longest), faults.over_budget(capacity)
         too_large = np.zeros(len(corpus), bool)
         for rows in slices(len(corpus)):
             place = np.minimum(np.searchsorted(counts, corpus.tokens[rows]), len(counts) - 1)
             near = np.flatnonzero(kept[rows] & (corpus.seconds[rows] > 0.999 * limit[place])) + rows.start
-            too_large[near] = fault.found_in(sizes_of(corpus, near))
+            too_large[near] = fault.found_in(Traits.of(corpus, near))
         if not too_large.any():
             return self
         plain_limit = self._plain_limit(too_large)
         self._drop(
             fault.kind, too_large, {"seconds": float(limit[np.searchsorted(counts, corpus.tokens[too_large])].max())}
         )
-        return self._without([keep.past_length_limit(plain_limit)])
+        return self._without([faults.past_length_limit(plain_limit)])
 
     def _plain_limit(self, too_large: np.ndarray) -> float:
         """Where to end the kept lengths so that a filter on duration alone is safe.
@@ -76,14 +93,21 @@ class Selection:
         shortest = float(corpus.seconds.min(where=kept, initial=np.inf))
         frames = capacity.profile.limits.for_manifest().frames
         slipping = (corpus.seconds >= shortest) & (corpus.seconds <= ceilings[-1].max_seconds) & ~kept
-        sizes = corpus.seconds[slipping], corpus.tokens[slipping], corpus.repeats[slipping]
-        starved = np.zeros(len(sizes[0]), bool) if frames is None else ~frames.allows(*sizes)
+        cuts, also_drops = Traits.of(corpus, np.flatnonzero(slipping)), []
+        unexplained = np.ones(len(cuts.seconds), bool)
+        for fault in self.refusals.faults():
+            if (found := unexplained & fault.found_in(cuts)).any():
+                also_drops.append(fault.kind)
+                unexplained &= ~found
+        starved = unexplained & (frames is not None and ~frames.allows(*cuts[:3]))
         return KeepRule(
             min_cut_seconds=shortest,
             ceilings=ceilings,
             frames=frames,
             drops_by_frames=frames is not None and (corpus.is_sample or bool(starved.any())),
-            drops_by_tokens=corpus.is_sample or not starved.all(),
+            drops_by_tokens=corpus.is_sample or bool((unexplained & ~starved).any()),
+            refusals=self.refusals,
+            also_drops=tuple(also_drops),
             gives_up_longer=any(found.kind == "past_length_limit" for found in self.dropped),
         )
 
@@ -92,26 +116,25 @@ class Selection:
             raise NoCutKept(tuple(self.dropped))
         return self
 
-    def _without(self, faults: Iterable[Fault]) -> "Selection":
-        for fault in faults:
+    def _without(self, unwanted: Iterable[Fault]) -> "Selection":
+        for fault in unwanted:
+            chosen = self.kept.copy()
             with np.errstate(invalid="ignore", over="ignore"):
-                found = [fault.found_in(sizes_of(self.corpus, rows)) for rows in slices(len(self.corpus))]
-            self._drop(fault.kind, np.concatenate(found) & self.kept, fault.facts)
+                for rows in slices(len(chosen)):
+                    chosen[rows] &= fault.found_in(Traits.of(self.corpus, rows))
+            if chosen.any():
+                self._drop(fault.kind, chosen, fault.facts)
         return self
 
     def _drop(self, kind: str, chosen: np.ndarray, facts: Facts) -> None:
-        if kind not in UNREPAIRABLE and chosen.any():
+        if kind in RESIZED | MENDED:
             slow, fast, _ = mismatched_text(self.corpus)
             sound = chosen & ~slow & ~fast
             seconds = float(self.corpus.seconds.sum(where=sound))
             self.repairable_seconds += seconds
-            facts = facts | {"sound_cuts": int(sound.sum()), "sound_seconds": seconds}
+            facts = facts | ({"sound_cuts": int(sound.sum()), "sound_seconds": seconds} if kind in RESIZED else {})
         self.dropped += finding(self.corpus, kind, chosen, facts)
         self.kept &= ~chosen
-
-
-def sizes_of(corpus: Corpus, rows: slice | np.ndarray) -> Sizes:
-    return Sizes(corpus.seconds[rows], corpus.tokens[rows], corpus.repeats[rows])
 
 
 @dataclass

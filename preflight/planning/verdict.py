@@ -1,4 +1,4 @@
-"""Judging sampler settings that the user already has."""
+"""Judging sampler settings that the user already has: safe means no crash, and little data skipped."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 from preflight.corpus.columns import largest_rows
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.findings import MAX_IDS, Example, Finding, examples_of
+from preflight.corpus.lhotse_internals import checkpoint_fault
 from preflight.errors import InputError
 from preflight.memory.budget import Budget, budget_for
 from preflight.memory.profile import Loaders, Profile
@@ -17,6 +18,7 @@ from preflight.memory.shape import Shape
 from preflight.notes import Note
 from preflight.planning.capacity import Capacity
 from preflight.planning.envelope import Envelope, merges_leftovers
+from preflight.planning.faults import REFUSED_FLAGS
 from preflight.planning.forecast import peak_bytes
 from preflight.planning.keep import KeepRule
 from preflight.planning.lengths import Lengths, estimate_bins, first_seconds
@@ -24,8 +26,9 @@ from preflight.planning.nothing_fits import OverBudget
 from preflight.planning.selection import Selection
 from preflight.planning.settings import SamplerSettings
 
-# Cuts with these findings stop training, whatever the batch.
-FATAL_KINDS = ("too_short_for_model", "too_long_for_model", "too_many_tokens", "cannot_fit")
+MAX_NEVER_SAMPLED_SHARE = 0.02  # of the hours that the user's filter keeps
+MAX_LOST_SHARE = 0.2  # in an epoch at worst; a usual epoch loses half of the worst
+ASKED_FOR = ("below_min_cut_seconds", "above_max_cut_seconds")
 
 
 class WorstBatch(Struct, frozen=True):
@@ -63,6 +66,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     """What :func:`preflight.check` returns."""
 
     safe: bool
+    problems: tuple[Note, ...] = ()  # why not, apart from those of validation
     settings: SamplerSettings
     profile: Profile
     budget: Budget
@@ -101,8 +105,9 @@ def judge(
     dev_settings: SamplerSettings | None = None,
     min_cut_seconds: float | None = None,
     max_cut_seconds: float | None = None,
+    filtered: bool = False,
 ) -> Verdict:
-    """``min_cut_seconds`` and ``max_cut_seconds`` are the user's own filter, which recipes apply to training only."""
+    """The last three describe the user's own filter. Recipes apply its limits on length to training only."""
     profile.token_unit.require(corpus.token_unit, "The profile", "the corpus")
     capacity = Capacity(profile, budget_for(profile.device, profile.model, memory, settings.world_size))
     selection = Selection(corpus).within(min_cut_seconds, max_cut_seconds).require_some()
@@ -112,51 +117,110 @@ def judge(
         shortest = largest_rows(corpus.seconds, sampled, 1, sign=-1)[0]
         needed = profile.train.upper_bytes(1, corpus.seconds[shortest], corpus.tokens[shortest])
         raise OverBudget(profile.model, capacity.budget, float(needed))
-    fatal = any(found.kind in FATAL_KINDS for found in selection.dropped)
-    keep = selection.rule(capacity)
+    findings = tuple(found for found in selection.dropped if filtered or found.kind != "past_length_limit")
+    keep, sampled = selection.rule(capacity), selection.kept if filtered else sampled
+    crashing = 0 if filtered else sum(found.count for found in findings if found.kind not in ASKED_FOR)
+    crashing += 0 if filtered else _invalid_cuts(corpus, min_cut_seconds, max_cut_seconds)
 
     envelope = _envelope(corpus, sampled, capacity, settings)
     corners = envelope.corners(settings)
     fits = [shape.cuts <= max(int(capacity.by_memory(shape.seconds, shape.tokens)), 1) for shape in corners]
-    safe = all(fits) and not fatal
+    worst = _worst_batch(corpus, sampled, envelope, capacity, corners, fits)
+    problems = [Note("over_budget")] * (not (all(fits) and worst.fits))
+    problems += [Note("cuts_crash", {"cuts": crashing})] * bool(crashing)
+    problems += _skipping(envelope, settings)
+    if keep.refusals.flags != REFUSED_FLAGS["any"] and (twice := int(sampled[corpus.duplicate_rows].sum())):
+        problems.append(Note("duplicate_ids", {"cuts": twice}))
 
-    validation = None
+    validation, most = None, np.inf
     if dev is not None:
-        dev_settings = dev_settings or _dev_settings(settings, profile.model.loaders, dev)
-        validation = judge(dev, profile.for_validation(), dev_settings, memory)
+        candidates = [dev_settings] if dev_settings else _dev_settings(settings, profile.model.loaders, dev)
+        validation, most = _judge_dev(dev, profile.for_validation(), candidates, memory, filtered)
+        if validation.settings.max_duration != settings.max_duration:
+            most = np.inf
 
-    # Without a fatal cut the user's filter stays as it is, and so do the bins.
-    safe_envelope = _envelope(corpus, selection.kept, capacity, settings) if fatal else envelope
-    most = np.inf
-    if validation is not None and not validation.safe and validation.settings.max_duration == settings.max_duration:
-        most = (validation.nearest and validation.nearest.settings.max_duration) or 0
+    # Without a cut that crashes, the user's filter stays as it is, and so do the bins.
+    safe_envelope = _envelope(corpus, selection.kept, capacity, settings) if crashing else envelope
+    nearest_settings = _nearest(safe_envelope, settings, most)
+    if nearest_settings is not None and _skipping(safe_envelope, nearest_settings):
+        nearest_settings = _nearest(safe_envelope, structs.replace(settings, drop_last=False), most)
+    cuts = None if dev is None or dev_settings else validation and validation.cuts - validation.never_sampled_cuts
+    if cuts and profile.model.loaders.dev_buckets is None and settings.num_buckets > cuts:
+        problems.append(Note("more_buckets_than_dev_cuts", {"cuts": cuts}))
+        fewer = structs.replace(settings, num_buckets=max(cuts, 2))
+        safe_envelope = _envelope(corpus, selection.kept if crashing else sampled, capacity, fewer)
+        nearest_settings = _nearest(safe_envelope, structs.replace(fewer, drop_last=False), most)
     nearest = None
-    if (nearest_settings := _nearest(safe_envelope, settings, most)) is not None:
-        nearest = Nearest(nearest_settings, keep, fatal, keep.bound(safe_envelope.corners(nearest_settings)))
+    if nearest_settings is not None:
+        nearest = Nearest(nearest_settings, keep, bool(crashing), keep.bound(safe_envelope.corners(nearest_settings)))
 
-    never_filled = envelope.never_filled(settings) & settings.drop_last & (not settings.is_strict)
+    never_filled = _never_filled(envelope, settings)
     never_sampled = len(corpus) - sampled.sum() + (envelope.spans.stop - envelope.spans.first)[never_filled].sum()
-    lost = envelope.lost_share(settings)
-    notes = [] if corpus.valid.all() else [Note("invalid_durations")]
-    if _buffer_can_stall(envelope, settings):
-        lost, notes = 1.0, [Note("buffer_can_stall"), *notes]
+    lost = _lost_share(envelope, settings)
     if settings.sampler == "weighted" and settings.num_samples:
         lost = max(lost, 1 - settings.num_samples / len(envelope.lengths.ordered))
     return Verdict(
-        safe=safe and (validation is None or validation.safe),
+        safe=not problems and (validation is None or validation.safe),
+        problems=tuple(problems),
         settings=settings,
         profile=profile,
         budget=capacity.budget,
-        worst=_worst_batch(corpus, sampled, envelope, capacity, corners, fits),
-        corners=keep.bound(corners) if safe else nearest.corners if nearest else (),
-        findings=tuple(found for found in selection.dropped if found.kind != "past_length_limit"),
+        worst=worst,
+        corners=keep.bound(corners) if not problems else nearest.corners if nearest else (),
+        findings=findings,
         cuts=len(corpus),
         never_sampled_cuts=int(never_sampled),
         lost_share=lost,
         nearest=nearest,
         validation=validation,
-        notes=tuple(notes),
+        notes=(Note("buffer_can_stall"),) * bool(_buffer_can_stall(envelope, settings)),
     )
+
+
+def with_checkpoint_fault(verdict: Verdict, sources: object) -> Verdict:
+    """lhotse 2 cannot save most stock samplers. That stops a script that saves its sampler; others are warned."""
+    fault = checkpoint_fault(sources, verdict.settings.sampler, verdict.settings.world_size)
+    if fault is None:
+        return verdict
+    note = Note(f"checkpoint_{fault}")
+    if fault == "one_rank_only" or not verdict.profile.model.loaders.saves_sampler:
+        return structs.replace(verdict, notes=(*verdict.notes, note))
+    return structs.replace(verdict, safe=False, problems=(*verdict.problems, note))
+
+
+def _invalid_cuts(corpus: Corpus, low: float | None, high: float | None) -> int:
+    """Those that pass the user's filter."""
+    seconds = corpus.seconds[~corpus.valid]
+    if low is None and high is None:
+        return len(seconds)
+    return int(((seconds >= (-np.inf if low is None else low)) & (seconds <= (high or np.inf))).sum())
+
+
+def _judge_dev(
+    dev: Corpus, profile: Profile, candidates: list[SamplerSettings], memory: str | int | None, filtered: bool
+) -> tuple[Verdict, float]:
+    """The worst verdict among the samplers that validation may use, and a ``max_duration`` that suits them all."""
+    if filtered and (kept := int(Selection(dev).for_model(profile.limits).kept.sum())) > 1:
+        candidates = [structs.replace(one, num_buckets=min(one.num_buckets, kept)) for one in candidates]
+    verdicts = [judge(dev, profile, settings, memory, filtered=filtered) for settings in candidates]
+    limits = [(one.nearest and one.nearest.settings.max_duration) or 0 for one in verdicts]
+    return max(verdicts, key=lambda one: (not one.safe, one.worst.peak_bytes)), min(limits)
+
+
+def _never_filled(envelope: Envelope, settings: SamplerSettings) -> np.ndarray:
+    return envelope.never_filled(settings) & settings.drop_last & (not settings.is_strict)
+
+
+def _lost_share(envelope: Envelope, settings: SamplerSettings) -> float:
+    return 1.0 if _buffer_can_stall(envelope, settings) else envelope.lost_share(settings)
+
+
+def _skipping(envelope: Envelope, settings: SamplerSettings) -> list[Note]:
+    audio = envelope.spans.audio
+    never, lost = float(audio[_never_filled(envelope, settings)].sum() / audio.sum()), _lost_share(envelope, settings)
+    if never > MAX_NEVER_SAMPLED_SHARE:
+        return [Note("buckets_never_fill", {"share": never})]
+    return [Note("epoch_loses_much", {"share": lost})] * (lost > MAX_LOST_SHARE)
 
 
 def bins_of(corpus: Corpus, sampled: np.ndarray, settings: SamplerSettings) -> tuple[float, ...]:
@@ -179,16 +243,20 @@ def _envelope(corpus: Corpus, sampled: np.ndarray, capacity: Capacity, settings:
     return Envelope(Lengths(corpus, sampled, edges), capacity, bins, settings.is_strict)
 
 
-def _dev_settings(settings: SamplerSettings, loaders: Loaders, dev: Corpus) -> SamplerSettings:
+def _dev_settings(settings: SamplerSettings, loaders: Loaders, dev: Corpus) -> list[SamplerSettings]:
     cuts = int(dev.valid.sum())
-    return SamplerSettings(
-        sampler="bucketing" if cuts > 1 else "dynamic",
-        max_duration=settings.max_duration,
-        max_cuts=None if settings.max_duration else settings.max_cuts,
-        num_buckets=min(loaders.dev_buckets or 10, cuts),
-        shuffle=False,
-        world_size=settings.world_size,
-    )
+    duration = loaders.dev_max_duration or settings.max_duration
+    return [
+        SamplerSettings(
+            sampler="bucketing" if cuts > 1 else "dynamic",
+            max_duration=duration,
+            max_cuts=None if duration else settings.max_cuts,
+            num_buckets=min(count, cuts),
+            shuffle=False,
+            world_size=settings.world_size,
+        )
+        for count in loaders.dev_bucket_counts(settings.num_buckets)
+    ]
 
 
 def _nearest(envelope: Envelope, settings: SamplerSettings, most: float) -> SamplerSettings | None:

@@ -154,7 +154,7 @@ class ConformerTrainer:
             train_step=lambda shape: self.train_on(*self.made_up_batch(shape)),
             eval_step=lambda shape: self.evaluate_on(*self.made_up_batch(shape)),
             tokenizer=self.tokenizer,
-            limits=Limits(min_cut_seconds=0.07, frames=frames),
+            limits=Limits(min_cut_seconds=0.07, frames=frames, num_features=FEATURES, resamples=is_stand_in),
             state=[self.model, self.optimizer, self.scaler],
             name=self.name,
             settings={"precision": self._asked_precision},

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from msgspec import structs
 
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.scanner import scan
+from preflight.corpus.sources import Scannable
 from preflight.errors import InputError
 from preflight.planning.nothing_fits import OverBudget
 from preflight.planning.plan import Plan, Request
@@ -20,15 +22,15 @@ from preflight.probing.workload import Order, Workload
 
 
 def run(
-    sources: object,
+    sources: Scannable | Corpus,
     workload: Workload,
     device: DeviceName = "cuda",
     memory: str | int | None = None,
     *,
-    dev: object = None,
+    dev: Scannable | Corpus | None = None,
     world_size: int | None = None,
     progress: bool = True,
-    **limits: float | None,
+    **limits: Any,
 ) -> Plan:
     """Scan, calibrate, plan and confirm.
 
@@ -49,9 +51,9 @@ def run(
 
 
 def scanned(
-    workload: Workload, device: DeviceName, sources: object, dev: object, progress: bool
+    workload: Workload, device: DeviceName, sources: Scannable | Corpus, dev: Scannable | Corpus | None, progress: bool
 ) -> tuple[Corpus, Corpus | None]:
-    def corpus_of(given: object) -> Corpus:
+    def corpus_of(given: Scannable | Corpus) -> Corpus:
         return given if isinstance(given, Corpus) else scan(given, workload=workload, progress=progress)
 
     with ranks.together():

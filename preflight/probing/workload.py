@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from preflight.corpus.corpus import Corpus
+from preflight.corpus.tokenizers import TokenizerLike
 from preflight.errors import InputError, NothingFits
 from preflight.memory.limits import Limits
 from preflight.memory.profile import Loaders, Setup
@@ -67,7 +68,7 @@ class Workload:
 
     train_step: Step
     eval_step: Step | None = None
-    tokenizer: object = None
+    tokenizer: TokenizerLike | None = None
     limits: Limits = Limits()
     state: Sequence[object] = ()
     transforms: Sequence[object] = ()

@@ -5,17 +5,36 @@ from __future__ import annotations
 import os
 import shlex
 import textwrap
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from preflight.corpus.corpus import Corpus
+from preflight.corpus.faults import SUPERVISION_TOLERANCE_SECONDS as TOLERANCE
+from preflight.corpus.faults import Flag
 from preflight.memory.limits import ROUND_HALF_UP
+from preflight.planning.faults import FLAG_FAULTS, Refusals
 from preflight.planning.keep import KeepRule
 from preflight.planning.plan import Plan
 from preflight.planning.settings import CLASS_NAMES, SamplerSettings
 from preflight.token_unit import CHARACTERS, TokenUnit
 
 WIDTH = 78
+
+# What a cut must satisfy to be without each flag, in lhotse's terms.
+_FLAG_TESTS = {
+    Flag.PAST_SOURCE: "not preflight.reaches_past_source(c)",
+    Flag.NO_SUPERVISION: "len(c.supervisions) > 0",
+    Flag.SEVERAL_SUPERVISIONS: "len(c.supervisions) < 2",
+    Flag.NULL_TEXT: "all(s.text is not None for s in c.supervisions)",
+    Flag.NO_TEXT: r'any(s.text.strip(" \t\r\n") for s in c.supervisions)',
+    Flag.STICKS_OUT: f"all(-{TOLERANCE} <= s.start < s.end <= c.duration + {TOLERANCE} for s in c.supervisions)",
+    Flag.SHORT_SUPERVISION: "all(frames(s.start) < 1 and frames(s.duration) >= frames(c.duration)\n"
+    "                for s in c.supervisions)",
+}
+_IMPORTS = {"past_source": "import preflight", "short_supervision": "from lhotse.utils import compute_num_frames"}
+_FRAMES = "    frames = lambda s: compute_num_frames(s, c.frame_shift or 0.01, c.sampling_rate)"
+_BY_TOKENS = ("label_past_vocabulary", "long_with_little_text", "short_with_much_text")
 
 
 class Snippet(Struct, frozen=True):
@@ -42,18 +61,34 @@ def sampler_call(settings: SamplerSettings, variable: str = "cuts") -> str:
 
 
 def filter_code(variable: str, keep: KeepRule, unit: TokenUnit) -> str:
+    """A filter of lhotse cuts that keeps exactly what the rule keeps."""
     name = "keep_dev_cut" if variable == "dev_cuts" else "keep_cut"
-    lines = [f"def {name}(c):"]
-    if keep.drops_by_tokens or keep.drops_by_frames:
+    lines = [_IMPORTS[kind] for kind in keep.also_drops if kind in _IMPORTS]
+    lines.append(f"def {name}(c):")
+    lines += [_FRAMES] * ("short_supervision" in keep.also_drops)
+    conditions = [_cut_condition(kind, keep.refusals) for kind in keep.also_drops if kind not in _BY_TOKENS]
+    if keep.drops_by_tokens or keep.drops_by_frames or len(conditions) < len(keep.also_drops):
         text = '" ".join(s.text for s in c.supervisions if s.text)'
         encode = "sp.encode" if unit.fingerprint.startswith("sentencepiece") else "tokenize"
         lines.append(f"    y = {text}" if unit == CHARACTERS else f"    y = {encode}({text})")
-    return "\n".join([*lines, *keep_lines(keep, "c.duration", "y"), f"{variable} = {variable}.filter({name})"])
+    lines += keep_lines(keep, "c.duration", "y", conditions)
+    return "\n".join([*lines, f"{variable} = {variable}.filter({name})"])
 
 
-def keep_lines(keep: KeepRule, seconds: str, tokens: str) -> list[str]:
+def _cut_condition(kind: str, refusals: Refusals) -> str:
+    if kind == "other_features":
+        return f"(not c.has_features or (c.num_features, c.frame_shift) == {refusals.features})"
+    tests = [test for flag, test in _FLAG_TESTS.items() if flag & FLAG_FAULTS[kind] & refusals.flags]
+    return "\n        and ".join(tests)
+
+
+def keep_lines(keep: KeepRule, seconds: str, tokens: str, more: Sequence[str] = ()) -> list[str]:
     """The end of a Python function that keeps exactly what the rule keeps, given the code for a cut's two sizes."""
-    lines, conditions = [], [f"{keep.min_cut_seconds!r} <= {seconds} <= {keep.max_cut_seconds!r}"]
+    lines, conditions = [], [f"{keep.min_cut_seconds!r} <= {seconds} <= {keep.max_cut_seconds!r}", *more]
+    if "label_past_vocabulary" in keep.also_drops:
+        conditions.append(f"max({tokens}, default=0) < {keep.refusals.vocabulary}")
+    if "short_with_much_text" in keep.also_drops and (much := keep.refusals.much_text):
+        conditions.append(f"(len({tokens}) < {much[0]} or len({tokens}) <= {much[1]!r} * {seconds})")
     if keep.drops_by_tokens:
         *shorter, last = keep.ceilings
         under = [f"{seconds} <= {top.max_seconds!r} and len({tokens}) <= {top.max_tokens}" for top in shorter]

@@ -56,6 +56,22 @@ FINDINGS = {
         "lhotse itself would refuse {what}",
         "The figures here are right, but clean the file before training.",
     ),
+    "label_past_vocabulary": (
+        "a label past the model's vocabulary of {limit}",
+        "Check that the tokenizer is the model's own.",
+    ),
+    "other_features": (
+        "features other than the {num_features} every {frame_shift:g} s of most cuts",
+        "Extract all features with one configuration; a batch cannot mix them.",
+    ),
+    "long_with_little_text": (
+        "longer than every sound cut ({seconds}), with too little text for the audio",
+        "Keeping them would make every batch over a tenth smaller. To keep them all the same: --keep-broken-cuts.",
+    ),
+    "short_with_much_text": (
+        "far too much text for the audio (over {limit:.3g} tokens/s)",
+        "Keeping them would make every batch over a tenth smaller. To keep them all the same: --keep-broken-cuts.",
+    ),
     "below_min_cut_seconds": ("shorter than your {limit:g} s", "Merge"),
     "above_max_cut_seconds": ("longer than your {limit:g} s", "Chunk"),
     "too_short_for_model": ("shorter than the {seconds} that the model needs", "Merge"),
@@ -74,7 +90,18 @@ NOTES = {
     "no_validation_step": "No validation step was measured; it is sized as a training step.",
     "dev_limits_max_duration": "The dev set, not training, limits --max-duration: recipes use one value for both.",
     "buffer_can_stall": "buffer_size is less than a batch for each bucket, so with drop_last an epoch can end early.",
-    "invalid_durations": "This holds only once the cuts with invalid durations are filtered out.",
+    "over_budget": "A batch can need more memory than the GPU has.",
+    "cuts_crash": "The model or the dataset fails on {cuts:,} of the cuts. If you filter those out, add --filtered.",
+    "duplicate_ids": "Ids are repeated in {cuts:,} of the cuts, and lhotse's dataset fails on a batch with both.",
+    "buckets_never_fill": "With drop_last, {share:.0%} of the audio is in buckets that never fill a batch.",
+    "epoch_loses_much": "With drop_last, an epoch can leave out {share:.0%} of the audio.",
+    "more_buckets_than_dev_cuts": "Validation uses --num-buckets too, and fails with more than its {cuts} cuts.",
+    "checkpoint_not_indexed": "lhotse 2 cannot save this sampler unless the manifest has an index, so a script that "
+    "saves it stops at the first checkpoint. Use plan.sampler, or make the index with: lhotse index jsonl FILE",
+    "checkpoint_sampler_kind": "lhotse 2 cannot save this kind of sampler, so a script that saves it stops at the "
+    "first checkpoint. Use plan.sampler.",
+    "checkpoint_one_rank_only": "lhotse 2 loads this sampler's state only on the GPU that saved it, so resuming in the "
+    "middle of an epoch fails. Resume at the start of one, or use plan.sampler.",
     "short_cut_fails": "The model fails on a cut of {limit:g} s alone ({cause}).",
     "batch_ceiling": "Batch size is limited by more than memory: {shape} failed with: {cause}",
     "no_optimizer_step": "No torch optimizer stepped in train_step, so no optimizer state is counted.",

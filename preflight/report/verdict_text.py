@@ -20,6 +20,7 @@ def paragraphs(verdict: Verdict) -> Iterator[tuple[str, str]]:
     source = "" if verdict.confirmed else " Predicted from the profile; no batch was run."
     what = f"{describe_settings(verdict.settings)} for {wording.subject(verdict.profile, verdict.budget)}."
     yield "Safe:" if verdict.safe else "Unsafe:", what + source
+    yield from (("", reasons.note_text(problem)) for problem in verdict.problems)
     yield from (("", sentence) for sentence in wording.budget_sentences(verdict.budget))
     yield "Worst batch:", _worst(verdict)
     if verdict.replay is not None:

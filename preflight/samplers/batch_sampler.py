@@ -15,7 +15,7 @@ from msgspec import structs
 
 from preflight.corpus.corpus import Corpus
 from preflight.errors import InputError, NothingFits
-from preflight.planning.keep import Sizes
+from preflight.planning.faults import Traits
 from preflight.planning.placement import Placement
 from preflight.planning.plan import Plan
 from preflight.probing import ranks
@@ -79,5 +79,5 @@ class PlanBatchSampler:
 
 def _bucket_of_each(corpus: Corpus, placement: Placement) -> np.ndarray:
     """-1 for a row that cannot be trained on."""
-    cuts = map(Sizes, corpus.seconds.tolist(), corpus.tokens.tolist(), corpus.repeats.tolist())
-    return np.array([-1 if number is None else number for number in map(placement.place_size, cuts)], np.int32)
+    cuts = map(Traits, *(column.tolist() for column in np.broadcast_arrays(*Traits.of(corpus))))
+    return np.array([-1 if number is None else number for number in map(placement.place, cuts)], np.int32)

@@ -141,11 +141,11 @@ class PlanSampler(DynamicBucketingSampler):
 
     def _placed(self) -> Iterator[tuple[int, Any]]:
         self.skipped_cuts, self.skipped_seconds = 0, 0.0
-        encode, place, wanted = self.tokenizer.encode, self.placement.place, self._filter_fn
+        encode, place, wanted = self.tokenizer.encode, self.placement.place_cut, self._filter_fn
         for cut in self.cuts[0]:
             if not wanted(cut):
                 self.diagnostics.discard_single(cut)
-            elif (number := place(cut.duration, encode(transcript(cut)))) is not None:
+            elif (number := place(cut, encode(transcript(cut)))) is not None:
                 yield number, cut
             else:
                 self._skip(cut)

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from builders import Cost, MiB, cut_set, heavy_tailed, shape_of, spoken, stock_sampler, write
+from builders import Cost, MiB, cut_dict, cut_set, heavy_tailed, shape_of, spoken, stock_sampler, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lhotse import CutSet
@@ -9,6 +9,7 @@ from lhotse.cut import MixTrack
 
 import preflight
 from preflight import SamplerSettings
+from preflight.memory.profile import Loaders
 
 COST = Cost()
 PROFILE = COST.profile()
@@ -38,12 +39,15 @@ def test_lhotse_never_passes_the_worst_batch_and_the_nearest_settings_are_safe(c
     verdict = preflight.check(CORPUS, PROFILE, chosen, replay_epochs=1)
     ranks = [list(stock_sampler(CUTS, chosen, rank, seed=chosen.seed)) for rank in range(chosen.world_size)]
     peak = max((COST(shape_of(batch)) for batches in ranks for batch in batches), default=0)
-    assert peak <= verdict.worst.peak_bytes or verdict.safe and peak <= verdict.budget.usable_bytes
+    assert peak <= verdict.worst.peak_bytes or verdict.worst.fits and peak <= verdict.budget.usable_bytes
     served = {cut.id: cut.duration for batches in ranks for batch in batches for cut in batch}
     assert sum(served.values()) >= (1 - verdict.lost_share - 1e-9) * CORPUS.total_seconds
     assert len(served) <= len(CUTS) - verdict.never_sampled_cuts + chosen.world_size
-    if not verdict.safe:
+    if not verdict.worst.fits:
         assert (verdict.replay.failed_at is not None) == (peak > verdict.budget.usable_bytes)
+    if verdict.safe:
+        assert sum(served.values()) >= 0.8 * CORPUS.total_seconds
+    else:
         assert preflight.check(CORPUS, PROFILE, verdict.nearest.settings).safe
 
 
@@ -62,7 +66,9 @@ def test_buckets_that_never_fill_are_counted():
     verdict = preflight.check(CORPUS, COST.profile(9000 * MiB), chosen, max_cut_seconds=30)
     sampler = stock_sampler(CUTS.filter(lambda cut: cut.duration <= 30), chosen)
     ever = {cut.id for epoch in range(30) for batch in sampler.set_epoch(epoch) or sampler for cut in batch}
-    assert verdict.safe and verdict.never_sampled_cuts == len(CUTS) - len(ever) > 400
+    assert [problem.kind for problem in verdict.problems] == ["buckets_never_fill"] and not verdict.safe
+    assert not verdict.nearest.settings.drop_last
+    assert verdict.never_sampled_cuts == len(CUTS) - len(ever) > 400
 
 
 def test_an_unsafe_dev_set_makes_the_settings_unsafe():
@@ -71,6 +77,71 @@ def test_an_unsafe_dev_set_makes_the_settings_unsafe():
     verdict = preflight.check(train, PROFILE, chosen, dev=CORPUS)
     assert preflight.check(train, PROFILE, chosen).safe and not verdict.safe and verdict.worst.fits
     assert preflight.check(train, PROFILE, verdict.nearest.settings, dev=CORPUS).safe
+
+
+def test_an_oversized_cut_is_unsafe_whatever_else_is_wrong_with_it():
+    corpus = preflight.scan(cut_set([*spoken([3.0] * 50), cut_dict("book", 19.0, "word " * 200_000)]))
+    profile = COST.profile(limits=preflight.Limits(frames=preflight.FrameRule(rate=25)))
+    verdict = preflight.check(corpus, profile, SamplerSettings(sampler="simple", max_duration=19))
+    assert {problem.kind for problem in verdict.problems} == {"over_budget", "cuts_crash"}
+
+
+@pytest.mark.parametrize(
+    ("odd", "kind"), [(cut_dict("zero", 0.0, "a"), "cuts_crash"), (spoken([3.0])[0], "duplicate_ids")]
+)
+def test_an_empty_cut_or_a_repeated_id_is_unsafe(tmp_path, odd, kind):
+    path, chosen = write(tmp_path / "c.jsonl", [*spoken([3.0] * 50), odd]), SamplerSettings(max_duration=20)
+    assert [problem.kind for problem in preflight.check(path, PROFILE, chosen).problems] == [kind]
+    assert preflight.check(path, PROFILE, chosen, min_cut_seconds=1).safe == (kind == "cuts_crash")
+
+
+@pytest.mark.parametrize(
+    "loaders", [Loaders(), Loaders(from_script=True, dev_buckets=None)], ids=["unknown", "follows"]
+)
+def test_the_flags_suit_a_dev_sampler_that_shares_num_buckets(loaders):
+    dev_cuts = cut_set(spoken(heavy_tailed(11, seed=3)))
+    profile, dev = COST.profile(loaders=loaders), preflight.scan(dev_cuts)
+    assert preflight.plan(CORPUS, profile).num_buckets > 11
+    flags = preflight.plan(CORPUS, profile, dev=dev).flags.settings
+    assert max(COST(shape_of(batch)) for batch in stock_sampler(dev_cuts, flags)) <= 256 * MiB
+    assert preflight.check(CORPUS, profile, flags, dev=dev).safe
+    if loaders.from_script:
+        verdict = preflight.check(CORPUS, profile, SamplerSettings(max_duration=20, num_buckets=50), dev=dev)
+        assert not verdict.safe and preflight.check(CORPUS, profile, verdict.nearest.settings, dev=dev).safe
+
+
+def test_a_dev_sampler_with_its_own_max_duration_does_not_limit_training():
+    train, profile = (
+        CORPUS.take(CORPUS.seconds < 10),
+        COST.profile(loaders=Loaders(from_script=True, dev_max_duration=900)),
+    )
+    plan = preflight.plan(train, profile, dev=CORPUS)
+    assert plan.max_duration == preflight.plan(train, profile).max_duration
+    assert plan.validation.max_duration < plan.max_duration and plan.validation.flags.forecast.peak_bytes <= 256 * MiB
+
+
+def test_a_script_that_saves_a_sampler_which_lhotse_cannot_save_is_unsafe(tmp_path):
+    path, chosen = write(tmp_path / "c.jsonl", spoken([3.0] * 50)), SamplerSettings(max_duration=20)
+    sampler = stock_sampler(CutSet.from_file(path), chosen)
+    next(iter(sampler))
+    try:
+        saves = bool(sampler.state_dict())
+    except Exception:
+        saves = False
+    assert preflight.check(path, COST.profile(loaders=Loaders(saves_sampler=True)), chosen).safe == saves
+    verdict = preflight.check(path, PROFILE, chosen)
+    assert verdict.safe and bool(verdict.notes) != saves
+
+
+def test_the_command_judges_what_the_script_would_use_and_takes_no_option_in_vain(cli, tmp_path):
+    COST.profile(loaders=Loaders(defaults={"drop_last": True, "max_duration": 100})).to_file(tmp_path / "p.json")
+    start = ["check", write(tmp_path / "c.jsonl", spoken([3.0, 4.0] * 20)), "--profile", tmp_path / "p.json"]
+    assert cli(*start).exit_code == 1 and cli(*start, "--drop-last", 0).exit_code == 0
+    for unused in (["--num-samples", 5], ["--sampler", "simple", "--num-buckets", 5], ["--concatenate-cuts"]):
+        result = cli(*start, *unused)
+        assert result.exit_code == 2 and "is only for --sampler" in result.output
+    for unused in ("--world-size", "--effective-batch-size"):
+        assert cli("scan", start[1], unused, 2).exit_code == 2
 
 
 def test_with_a_workload_the_verdict_is_confirmed():

@@ -13,6 +13,7 @@ from msgspec import structs
 
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.hf_tokenizers import first_line
+from preflight.corpus.tokenizers import TokenizerLike
 from preflight.errors import InputError, NothingFits
 from preflight.integrations.hf import remedies, sizing
 from preflight.integrations.hf.setup import TrainerSetup
@@ -141,7 +142,9 @@ class TrainerWorkload(Workload):
         return tuple(sorted(found, key=lambda remedy: (-remedy.batch_size, -remedy.clips_per_second)))
 
 
-def workload_for(parts: TrainerParts, setup: TrainerSetup, name: str, tokenizer: object) -> TrainerWorkload:
+def workload_for(
+    parts: TrainerParts, setup: TrainerSetup, name: str, tokenizer: TokenizerLike | None
+) -> TrainerWorkload:
     limits = parts.architecture.limits()
     return TrainerWorkload(parts=parts, limits=limits, name=name, tokenizer=tokenizer, **_stepping(parts, setup))
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from preflight.corpus import hf_tokenizers
-from preflight.corpus.tokenizers import as_tokenizer
+from preflight.corpus.tokenizers import TokenizerLike, as_tokenizer
 from preflight.errors import InputError
 from preflight.integrations.hf.architecture import Architecture
 from preflight.integrations.hf.setup import Arguments, TrainerSetup
@@ -22,7 +22,7 @@ from preflight.probing.precision import PRECISIONS
 def hf_workload(
     name: str,
     device: DeviceName = "cpu",
-    tokenizer: object = None,
+    tokenizer: TokenizerLike | None = None,
     precision: str = "fp32",
     gradient_checkpointing: bool = False,
     optimizer: str | None = None,
