@@ -62,7 +62,7 @@ def test_version_1_still_samples(name):
 
 def test_version_1_keeps_each_frameworks_advice():
     recipe, trainer = (Plan.from_file(RELEASED / f"plan-v1-{name}.json") for name in ("icefall", "trainer"))
-    assert any("transducer/train.py --world-size 2" in snippet.code for snippet in advice_for(recipe).snippets())
+    assert "transducer/train.py --world-size 2" in advice_for(recipe).paste()["flags"]
     assert recipe.profile.model.loaders.world_size == 2
     assert trainer.for_trainer().effective_batch_size == 16 and len(trainer.profile.remedies) > 2
 

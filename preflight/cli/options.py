@@ -28,7 +28,7 @@ class RecipeCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
-        ctx.meta["recipe_flags"] = args[end + 1 :]
+        ctx.meta["words"], ctx.meta["recipe_flags"] = (ctx.info_name, *args), args[end + 1 :]
         return super().parse_args(ctx, args[:end])
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:

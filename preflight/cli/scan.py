@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 @click.option("--effective-batch-size", type=COUNT, metavar="N", help="For hf: models, clips an update on all GPUs.")
 @click.option("--save-nemo", metavar="FILE", help="Write the plan as NeMo's train_ds settings, in YAML.")
 @click.option("--html", metavar="FILE", help="Write a report with plots, as one self-contained file.")
+@click.option("--details", is_flag=True, help="Also print distributions, every finding and every safe option.")
 def command(
     max_batch_seconds: float | None,
     keep_broken_cuts: bool,
@@ -31,6 +32,7 @@ def command(
     effective_batch_size: int | None,
     save_nemo: str | None,
     html: str | None,
+    details: bool,
     **shared: Any,
 ) -> None:
     """Scan manifests and, given a device or a profile, plan the largest batches that never run out of memory.
@@ -40,6 +42,9 @@ def command(
     dataset, Parquet files, or a folder of audio.
     """
     from preflight.integrations import advice_for
+    from preflight.integrations.icefall.script import nearby_recipe
+    from preflight.planning.plan import Request
+    from preflight.report.invocation import Invocation
     from preflight.report.scan_report import ScanReport
 
     job = Job(**shared)
@@ -61,7 +66,7 @@ def command(
                 keep_broken_cuts=keep_broken_cuts,
             )
         except NothingFits as error:
-            failure = str(error)
+            failure = error
     if plan is not None and job.save_profile:
         plan.profile.to_file(job.save_profile)
     if plan is not None and save_plan:
@@ -71,7 +76,18 @@ def command(
 
         save_nemo_yaml(plan, save_nemo)
 
-    report = ScanReport(corpus, advice_for(plan, save_plan) if plan else None, dev, limits, failure)
+    invocation = Invocation(click.get_current_context().meta["words"])
+    recipe = nearby_recipe() if job.model is None and (plan is None or plan.profile.model.is_stand_in) else None
+    report = ScanReport(
+        corpus,
+        advice_for(plan, save_plan, invocation) if plan else None,
+        dev,
+        limits,
+        failure,
+        Request(min_cut_seconds=job.min_cut_seconds, max_cut_seconds=job.max_cut_seconds),
+        invocation,
+        recipe and f"icefall:{recipe}",
+    )
     if html is not None:
         from preflight.report.html import write_html
 
@@ -83,7 +99,7 @@ def command(
     else:
         from preflight.report.terminal import print_scan
 
-        print_scan(report)
+        print_scan(report, details)
     if failure is not None:
         raise click.exceptions.Exit(NothingFits.exit_code)
 

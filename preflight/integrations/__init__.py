@@ -12,6 +12,7 @@ from preflight.corpus.sources import Scannable
 from preflight.corpus.tokenizers import TokenizerLike, tokenizer_for
 from preflight.planning.plan import Plan
 from preflight.report.advice import Advice
+from preflight.report.invocation import Invocation
 
 
 class Framework(NamedTuple):
@@ -33,8 +34,8 @@ def supplied(framework: str | None, part: str) -> Any:
     return name and resolve_name(f"{__name__}.{framework}.{name}")
 
 
-def advice_for(plan: Plan, plan_path: str | None = None) -> Advice:
-    return (supplied(plan.profile.framework, "advice") or Advice)(plan, plan_path)
+def advice_for(plan: Plan, plan_path: str | None = None, invocation: Invocation | None = None) -> Advice:
+    return (supplied(plan.profile.framework, "advice") or Advice)(plan, plan_path, invocation or Invocation())
 
 
 def scan_for(plan: Plan, data: Scannable | Corpus, tokenizer: TokenizerLike | None) -> Corpus:

@@ -84,6 +84,13 @@ class Limits(Struct, frozen=True, kw_only=True):
             frames=frames and structs.replace(frames, rate=frames.rate * self.shortest_factor),
         )
 
+    def for_validation(self, has_own_step: bool = True) -> Limits:
+        """Too few frames for a transcript spoil a loss but crash nothing, so they never shrink a dev set."""
+        limits = structs.replace(self, frames=None)
+        if self.min_eval_seconds is None or not has_own_step:
+            return limits
+        return structs.replace(limits, min_cut_seconds=self.min_eval_seconds)
+
     def with_speed_factors(self, factors: Iterable[float]) -> Limits:
         """Allow for speed or tempo perturbation after sampling: at 0.9, a cut lasts 11% longer."""
         speeds = [1.0, *factors]

@@ -128,13 +128,8 @@ class Profile(Struct, frozen=True, kw_only=True):
         return self.setup.framework if self.setup else None
 
     def for_validation(self) -> Profile:
-        """The profile of a validation step; a training step stands in for it where none was measured.
-
-        Too few frames for a transcript spoil a loss but crash nothing, so they never shrink a dev set.
-        """
-        limits = structs.replace(self.limits, frames=None)
-        if limits.min_eval_seconds is not None and self.validation is not None:
-            limits = structs.replace(limits, min_cut_seconds=limits.min_eval_seconds)
+        """The profile of a validation step; a training step stands in for it where none was measured."""
+        limits = self.limits.for_validation(has_own_step=self.validation is not None)
         return structs.replace(self, train=self.validation or self.train, validation=None, limits=limits)
 
     def require_model(self, fingerprint: str, name: str) -> None:

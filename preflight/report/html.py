@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
 from functools import cache, partial
 from itertools import islice
 
@@ -9,16 +11,26 @@ import jinja2
 
 from preflight import __version__, files
 from preflight.corpus.corpus import Corpus
-from preflight.corpus.summary import summarize
 from preflight.memory.profile import Profile
 from preflight.planning.verdict import Verdict
-from preflight.report import figures, reasons, verdict_text, wording
+from preflight.report import figures, no_plan, reasons, verdict_text, wording
 from preflight.report.advice import Advice
 from preflight.report.plots import memory
 from preflight.report.scan_report import ScanReport
 from preflight.units import format_bytes, plural, printable
 
 LISTED_IDS = 100  # for each finding; --json has more
+# The only script that the page's policy lets run. execCommand works where the clipboard API does not: over plain HTTP.
+COPY_SCRIPT = """
+for (const button of document.querySelectorAll("button")) {
+  button.hidden = false;
+  button.onclick = () => {
+    getSelection().selectAllChildren(button.previousElementSibling);
+    button.textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl+C";
+    setTimeout(() => (button.textContent = "Copy"), 2000);
+  };
+}
+"""
 
 
 @cache
@@ -42,7 +54,8 @@ def write_html(report: ScanReport, path: files.PathLike) -> None:
         .get_template("report.jinja")
         .render(
             report=report,
-            snippets=report.advice.snippets() if report.advice else [],
+            script=COPY_SCRIPT,
+            script_hash="sha256-" + base64.b64encode(hashlib.sha256(COPY_SCRIPT.encode()).digest()).decode(),
             corpus_images=list(figures.corpus_images(report.corpus, report.dev, plan, None if plan else report.limits)),
             plan_images=list(figures.plan_images(report.advice)) if report.advice else [],
         )
@@ -76,9 +89,11 @@ def plan_html(advice: Advice) -> str:
     """A plan that was read from a file has no corpus to draw."""
     plan = advice.plan
     corpus, dev = plan.corpus, plan.validation.corpus if plan.validation else None
-    images = [] if corpus is None else list(islice(figures.corpus_images(corpus, dev, plan, None), 2))[-1:]
+    images = [] if corpus is None else list(islice(figures.corpus_images(corpus, dev, plan, None), 1))
     images += islice(figures.plan_images(advice), 1)
-    return _cell("plan_cell", advice, dev and summarize(dev), advice.snippets() if corpus else [], images)
+    if plan.profile.model.is_stand_in:
+        return _cell("recommendation_cell", no_plan.stand_in(plan, ()), (), images)
+    return _cell("recommendation_cell", advice.recommendation(), advice.ranked, images)
 
 
 def verdict_html(verdict: Verdict) -> str:

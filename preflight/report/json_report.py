@@ -15,16 +15,17 @@ _PLAN_PROPERTIES = ("min_cut_seconds", "max_cut_seconds", "max_duration", "num_b
 
 
 def scan_json(report: ScanReport) -> object:
-    advice, repair = report.advice, report.fix_advice()
+    advice = report.advice
     document = {
+        "recommendation": report.recommendation,
         "corpus": report.summary,
         "findings": report.findings,
         "dev": report.dev and {"corpus": report.dev_summary, "findings": report.dev_findings},
         "plan": report.plan,
         "trainer": None,
-        "failure": report.failure,
-        "paste": {snippet.name: snippet.code for snippet in advice.snippets()} if advice else {},
-        "fix": repair and repair[1],
+        "failure": report.failure and str(report.failure),
+        "paste": advice.paste() if advice and report.options else {},
+        "fix": report.fix and report.fix.code,
     }
     return as_json(document | (advice.json_fields() if advice else {}))
 

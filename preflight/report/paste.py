@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import os
-import shlex
 import textwrap
 from collections.abc import Sequence
-
-from msgspec import Struct
 
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.faults import SUPERVISION_TOLERANCE_SECONDS as TOLERANCE
@@ -17,9 +14,11 @@ from preflight.planning.faults import FLAG_FAULTS, Refusals
 from preflight.planning.keep import KeepRule
 from preflight.planning.plan import Plan
 from preflight.planning.settings import CLASS_NAMES, SamplerSettings
+from preflight.report.invocation import command_text
 from preflight.token_unit import CHARACTERS, TokenUnit
 
 WIDTH = 78
+FIXED_NAMES = {"cuts": "fixed{}.jsonl.gz"}  # for each format that preflight fix takes
 
 # What a cut must satisfy to be without each flag, in lhotse's terms.
 _FLAG_TESTS = {
@@ -37,12 +36,6 @@ _FRAMES = "    frames = lambda s: compute_num_frames(s, c.frame_shift or 0.01, c
 _BY_TOKENS = ("label_past_vocabulary", "long_with_little_text", "short_with_much_text")
 
 
-class Snippet(Struct, frozen=True):
-    name: str
-    title: str
-    code: str
-
-
 def flag_values(settings: SamplerSettings) -> dict[str, float | None]:
     values = {"--max-duration": settings.max_duration}
     if settings.sampler == "bucketing":
@@ -50,13 +43,13 @@ def flag_values(settings: SamplerSettings) -> dict[str, float | None]:
     return values
 
 
-def sampler_call(settings: SamplerSettings, variable: str = "cuts") -> str:
+def sampler_call(settings: SamplerSettings, variable: str = "cuts", name: str = "sampler") -> str:
     names = ["max_duration", "max_cuts", "quadratic_duration", "drop_last", "shuffle"]
     if settings.sampler == "bucketing":
         names += ["buffer_size", "num_buckets", "duration_bins"]
-    values = {name: getattr(settings, name) for name in names}
-    arguments = [f"{name}={list(v) if isinstance(v, tuple) else v}" for name, v in values.items() if v is not None]
-    call = f"sampler = {CLASS_NAMES[settings.sampler]}({variable}, {', '.join(arguments)})"
+    values = {key: getattr(settings, key) for key in names}
+    arguments = [f"{key}={list(v) if isinstance(v, tuple) else v}" for key, v in values.items() if v is not None]
+    call = f"{name} = {CLASS_NAMES[settings.sampler]}({variable}, {', '.join(arguments)})"
     return textwrap.fill(call, WIDTH, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
 
 
@@ -104,16 +97,29 @@ def keep_lines(keep: KeepRule, seconds: str, tokens: str, more: Sequence[str] = 
     return [*lines, f"    return ({test})" if len(conditions) > 1 else f"    return {test}"]
 
 
-def fix_command(corpus: Corpus, plan: Plan, plan_path: str | None) -> str:
-    """The command that chunks and merges the cuts which the plan drops for their length."""
-    sources = corpus.sources
-    manifest = sources[0].name if len(sources) == 1 and os.path.isfile(sources[0].name) else "MANIFEST"
-    words = ["preflight", "fix", as_path(manifest), "-o", "fixed.jsonl.gz"]
+def fix_command(corpus: Corpus, plan: Plan, plan_path: str | None) -> str | None:
+    """The command that splits and merges the cuts which the plan drops for their length."""
     if plan_path:
-        return shlex.join([*words, "--plan", plan_path])
-    words += ["--min-cut-seconds", repr(plan.min_cut_seconds), "--max-cut-seconds", repr(plan.max_cut_seconds)]
+        return fix_with(corpus, ["--plan", plan_path])
+    words = ["--min-cut-seconds", repr(plan.min_cut_seconds), "--max-cut-seconds", repr(plan.max_cut_seconds)]
     words += ["--max-cut-tokens", str(plan.keep.max_cut_tokens)] if plan.keep.drops_by_tokens else []
-    return shlex.join(words + (["--tokenizer", plan.token_unit.path] if plan.token_unit.path else []))
+    return fix_with(corpus, words + (["--tokenizer", plan.token_unit.path] if plan.token_unit.path else []))
+
+
+def fix_with(corpus: Corpus, options: list[str]) -> str | None:
+    """A command for each input. None if one of them is no file that ``preflight fix`` can take."""
+    commands = []
+    for number, source in enumerate(corpus.sources, 1):
+        if source.format not in FIXED_NAMES or not os.path.exists(source.name):
+            return None
+        output = FIXED_NAMES[source.format].format(f"-{number}" * (len(corpus.sources) > 1))
+        commands.append(command_text(["preflight", "fix", as_path(source.name), "-o", output, *options]))
+    return "\n".join(commands)
+
+
+def sources_code(plan: Plan) -> str:
+    names = [source.name for source in plan.corpus.sources] if plan.corpus else []
+    return repr(names[0] if len(names) == 1 else names) if names and all(map(os.path.exists, names)) else "dataset"
 
 
 def as_path(path: str) -> str:

@@ -120,7 +120,7 @@ def _fill(template: str, facts: Facts) -> str:
     seconds = format_seconds(float(facts.get("seconds") or 0))
     shown = {
         "seconds": seconds,
-        "reach": f" (the limit on this card is {seconds})" * bool(facts.get("seconds")),
+        "reach": f" (the limit on this GPU is {seconds})" * bool(facts.get("seconds")),
         "place": f" ({facts.get('place')})" * bool(facts.get("place")),
     }
     return template.format_map(facts | shown)
@@ -168,30 +168,46 @@ def no_cut_kept(error: NoCutKept) -> str:
 
 
 def over_budget(error: OverBudget) -> str:
-    model, budget, needed, measured = error.model, error.budget, error.needed_bytes, error.remedies
-    has_state = needed is not None or model.optimizer_bytes > 0.1 * model.gradient_bytes
+    helps = over_budget_helps(error)
+    return " ".join(over_budget_causes(error)) + f" What would help: {'; '.join(helps)}." * bool(helps)
+
+
+def over_budget_causes(error: OverBudget) -> list[str]:
+    """The verdict, and then the sentences that explain it."""
+    model, budget, measured = error.model, error.budget, error.remedies
     optimizer = f"optimizer state {format_bytes(model.optimizer_bytes)}"
     parts = [
         f"weights {format_bytes(model.weight_bytes)}",
         f"gradients {format_bytes(model.gradient_bytes)}",
-        optimizer if has_state else "optimizer state that did not fit (Adam's is twice the gradients)",
+        optimizer if _has_state(error) else "optimizer state that did not fit (Adam's is twice the gradients)",
     ]
     fixed = model.weight_bytes + model.gradient_bytes + model.optimizer_bytes
-    helps = ["a larger card", "a smaller model or frozen layers", "an optimizer with less state"]
+    need = f"needs {format_bytes(error.needed_bytes)}" if error.needed_bytes else "runs out of memory"
+    step = "validation" if error.in_validation else "a training step"
+    step += " on one short cut" if measured is None else " on one clip"
+    taken = ", ".join(f"{format_bytes(item.bytes)} {deduction_name(item)}" for item in budget.deductions)
+    return [
+        f"Nothing fits: {step} {need}, and {format_bytes(max(budget.usable_bytes, 0))} can be used.",
+        *[f"Of the {format_bytes(budget.card_bytes)} in all, the rest is for: {taken}."] * bool(taken),
+        f"The fixed cost of {model.name} is {format_bytes(fixed)}: {', '.join(parts)}.",
+        *([] if measured is None else [ranking(measured)]),
+    ]
+
+
+def over_budget_helps(error: OverBudget) -> list[str]:
+    model, budget, measured = error.model, error.budget, error.remedies
+    fixed = model.weight_bytes + model.gradient_bytes + model.optimizer_bytes
+    helps = ["a larger GPU", "a smaller model or frozen layers", "an optimizer with less state"]
     if measured is not None:
         shorter = [f"clips shorter than {format_seconds(error.seconds)}"] if error.seconds else []
-        helps = [] if any(remedy.batch_size for remedy in measured) else ["a larger card", "a smaller model", *shorter]
-    elif fixed + (0 if has_state else 2 * model.gradient_bytes) < 0.7 * budget.usable_bytes:
+        helps = [] if any(remedy.batch_size for remedy in measured) else ["a larger GPU", "a smaller model", *shorter]
+    elif fixed + (0 if _has_state(error) else 2 * model.gradient_bytes) < 0.7 * budget.usable_bytes:
         helps = ["mixed precision", "gradient checkpointing", "shorter cuts (preflight fix)", *helps[:2]]
     if budget.is_shared:
         holders = ", ".join(f"{held.name} (pid {held.pid}, {format_bytes(held.bytes)})" for held in budget.holders)
-        helps.insert(0, f"freeing the card of {holders or 'its other processes'}")
-    taken = "".join(f" - {format_bytes(item.bytes)} {deduction_name(item)}" for item in budget.deductions)
-    usable = format_bytes(max(budget.usable_bytes, 0)) + f" ({format_bytes(budget.card_bytes)}{taken})" * bool(taken)
-    need = f"needs {format_bytes(needed)}" if needed else "runs out of memory"
-    return "Validation: " * error.in_validation + (
-        f"Nothing fits: one {'short cut' if measured is None else 'clip'} {need}, "
-        f"and the budget is {usable}. The fixed cost of {model.name} is {format_bytes(fixed)}: {', '.join(parts)}."
-        + ("" if measured is None else f" {ranking(measured)}")
-        + f" What would help: {'; '.join(helps)}." * bool(helps)
-    )
+        helps.insert(0, f"freeing the GPU of {holders or 'its other processes'}")
+    return helps
+
+
+def _has_state(error: OverBudget) -> bool:
+    return error.needed_bytes is not None or error.model.optimizer_bytes > 0.1 * error.model.gradient_bytes

@@ -1,11 +1,10 @@
-"""The report of ``preflight scan``: verdict, histogram, findings, and text to paste."""
+"""The report of ``preflight scan``: the recommendation, then the data, then with ``details`` everything else."""
 
 from collections.abc import Sequence
 
 from preflight.corpus.findings import Finding
 from preflight.corpus.summary import Summary
-from preflight.report import wording
-from preflight.report.advice import Advice
+from preflight.report import text, wording
 from preflight.report.scan_report import ScanReport
 from preflight.report.screen import Screen
 from preflight.units import format_audio
@@ -13,57 +12,43 @@ from preflight.units import format_audio
 BAR_WIDTH = 30
 
 
-def print_scan(report: ScanReport) -> None:
-    screen, advice, summary = Screen(), report.advice, report.summary
-    if report.failure is not None:
-        lead, _, rest = report.failure.partition(": ")
-        screen.paragraph(rest, f"{lead}:", "bold red")
-        screen.blank()
-    if advice is not None:
-        _print_plan(screen, advice, report)
-    screen.paragraph(wording.corpus_sentence(summary), "Corpus:")
+def print_scan(report: ScanReport, details: bool = False) -> None:
+    screen, summary, is_planned = Screen(), report.summary, report.advice is not None
+    screen.recommendation(report.recommendation, brief=bool(report.invocation) and not details)
+    screen.blank()
+    screen.paragraph(wording.corpus_sentence(summary, report.noun), "Data:")
     _print_histogram(screen, summary)
-    if advice is None:
+    if details or report.recommendation.state == "scanned":
         _print_distributions(screen, summary)
+    findings = report.findings if details else report.other_findings
+    dev_findings = report.dev_findings[len(report.dev_dropped) * (is_planned and not details) :]
+    if findings or dev_findings:
+        screen.blank()
+    _print_findings(screen, findings, "", report.noun, whole=details or not is_planned)
+    _print_findings(screen, dev_findings, "Dev: ", report.noun, whole=details or not is_planned)
+    if rows := wording.option_rows(report.options):
+        screen.blank()
+        screen.table(wording.OPTION_COLUMNS, rows)
+    if is_planned and details:
+        _print_details(screen, report)
+    elif is_planned and report.invocation:
+        screen.lines(text.wrapped("More: --details, or --html FILE for plots.", screen.width, "dim"))
+
+
+def _print_details(screen: Screen, report: ScanReport) -> None:
     screen.blank()
-    if not report.findings and not report.dev_findings:
-        screen.paragraph("none.", "Findings:")
-    print_findings(screen, report.findings, dropped=len(report.dropped))
-    print_findings(screen, report.dev_findings, "Dev: ")
-    if advice is None:
-        if report.failure is None:
-            screen.blank()
-            screen.paragraph("For batch settings, add --gpu N (or --cpu, or --profile FILE) and --model.")
-        return
-    if price := advice.price_sentence():
-        screen.paragraph(price, indent="", hang="  ")
-    if repair := report.fix_advice():
-        screen.paragraph(repair[0])
-        screen.code(repair[1])
-    for number, snippet in enumerate(advice.snippets()):
-        if number == 0:
-            screen.blank()
-        screen.paragraph("", snippet.title)
-        screen.code(snippet.code)
-
-
-def _print_plan(screen: Screen, advice: Advice, report: ScanReport) -> None:
-    plan = advice.plan
-    if plan.profile.model.is_stand_in:
-        screen.paragraph("", wording.stand_in_warning(plan.profile), "bold yellow")
-    state, sentence = advice.headline()
-    screen.paragraph(sentence, f"{state}:", "bold green" if plan.confirmed else "bold yellow")
-    for sentence in advice.details(report.dev_summary):
+    for sentence in report.details:
         screen.paragraph(sentence)
-    screen.table(wording.LEVEL_COLUMNS, advice.level_rows())
-    screen.blank()
+    for option in report.further_options:
+        screen.blank()
+        screen.paragraph("", f"With {option.title}:")
+        screen.lines(text.numbered(option.steps, screen.width))
 
 
-def print_findings(screen: Screen, findings: Sequence[Finding], prefix: str = "", dropped: int = 0) -> None:
-    for number, found in enumerate(findings):
-        what, rest = wording.finding_sentences(found)
-        lead = f"{prefix}{'Dropped: ' * (number < dropped)}{what}"
-        screen.paragraph(rest, lead, "yellow", hang="  ")
+def _print_findings(screen: Screen, findings: Sequence[Finding], prefix: str, noun: str, whole: bool) -> None:
+    for found in findings:
+        what, rest = wording.finding_sentences(found, 2 if whole else 1, noun)
+        screen.paragraph(rest, prefix + what, "yellow", hang="  ")
 
 
 def _print_histogram(screen: Screen, summary: Summary) -> None:
@@ -72,7 +57,7 @@ def _print_histogram(screen: Screen, summary: Summary) -> None:
         # A lone cut gets a mark too: it is the one that matters.
         bar = "█" * round(BAR_WIDTH * row.cuts / most) or "▏" * bool(row.cuts)
         edges = f"{row.from_seconds:.4g}" + f"–{row.to_seconds:.4g}" * (row.to_seconds > row.from_seconds)
-        screen.line(f"  {edges:>11} s {bar:<{BAR_WIDTH}} {row.cuts:>10,} {format_audio(row.seconds):>10}")
+        screen.lines([text.Line(f"  {edges:>11} s {bar:<{BAR_WIDTH}} {row.cuts:>10,} {format_audio(row.seconds):>10}")])
 
 
 def _print_distributions(screen: Screen, summary: Summary) -> None:

@@ -2,85 +2,94 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from preflight.corpus.findings import Finding
 from preflight.corpus.summary import Summary
 from preflight.memory.budget import Budget
 from preflight.memory.profile import Profile
-from preflight.planning.forecast import Forecast
 from preflight.planning.plan import Plan
 from preflight.report import reasons
+from preflight.report.recommendation import Option
 from preflight.units import format_audio, format_bytes, format_seconds, plural, printable
 
-ID_WIDTH = 100
+ID_WIDTH = 1000  # far past any real id, which is shown whole
 DISTRIBUTION_COLUMNS = ("", "min", "1%", "median", "99%", "99.9%", "max")
-LEVEL_COLUMNS = ("Level", "Peak", "Padding", "Steps", "Audio/step", "Epoch", "Lost")
+OPTION_COLUMNS = ("", "audio a batch", "padding", "steps an epoch", "peak memory")
 
 
 def stand_in_warning(profile: Profile) -> str:
-    return (
-        f"These figures are for a stand-in, the built-in {profile.model.name}, not for your model. Name yours with "
-        "--model file.py:function, icefall:RECIPE_DIR or hf:NAME to get settings to paste."
-    )
+    return f"These figures are for a stand-in, the built-in {profile.model.name}, not for your model."
 
 
 def subject(profile: Profile, budget: Budget) -> str:
-    ranks = f" × {budget.world_size}" if budget.world_size > 1 else ""
-    same_card = profile.device.kind == "cpu" or budget.card_bytes <= profile.device.total_bytes
-    card = profile.device.name if same_card else f"a card measured as {profile.device.name}"
-    return f"{profile.model.name} in {format_bytes(budget.card_bytes)} on {card}{ranks}"
+    ranks = f"{budget.world_size} × " if budget.world_size > 1 else ""
+    same_size = profile.device.kind == "cpu" or budget.card_bytes <= profile.device.total_bytes
+    device = profile.device.name if same_size else f"a GPU like {profile.device.name}"
+    return f"{profile.model.name} on {ranks}{device} ({format_bytes(budget.card_bytes)})"
 
 
-def plan_headline(plan: Plan) -> tuple[str, str]:
-    """A word or two for the state, and the sentence that follows it."""
-    what = subject(plan.profile, plan.budget)
+def plan_verdict(plan: Plan) -> str:
+    what = f"Plan for {subject(plan.profile, plan.budget)}"
     if plan.confirmed:
-        return "Confirmed plan", f"{what}. Its worst batches ran ({plural(plan.profile.steps, 'step')} in all)."
-    reach = " It reaches past the probed range." if plan.extrapolates else ""
-    return "Plan, not confirmed", f"{what}, predicted from the profile alone.{reach}"
+        return f"{what}: every largest batch was run, and fits."
+    reach = " Some batches are larger than any that was measured." if plan.extrapolates else ""
+    return f"{what}: predicted from the profile, not confirmed by a run.{reach}"
 
 
-def kept_sentence(plan: Plan, cuts: int, total_seconds: float) -> str:
-    lengths = " to ".join(dict.fromkeys(map(format_seconds, (plan.min_cut_seconds, plan.max_cut_seconds))))
-    if plan.kept_cuts == cuts:
-        return f"Keeps every cut: {lengths}."
-    lost = max(total_seconds - plan.kept_seconds, 0)
-    return (
-        f"Keeps {plan.kept_cuts:,} of {plural(cuts, 'cut')}: {lengths}. "
-        f"Drops {format_audio(lost)} ({percent(lost / total_seconds)})."
-    )
+def sharing_sentences(budget: Budget) -> list[str]:
+    held = sum(item.bytes for item in budget.deductions if item.kind == "other_processes")
+    if not held:
+        return []
+    names = ", ".join(f"{one.name} (pid {one.pid}, {format_bytes(one.bytes)})" for one in budget.holders[:5])
+    who = f": {names}" if names else "; nvidia-smi on the host names them"
+    return [f"Other processes hold {format_bytes(held)} of this GPU{who}. Only what they leave free is counted."]
 
 
 def budget_sentences(budget: Budget) -> list[str]:
     if not budget.deductions:
         return []
     taken = ", ".join(f"{format_bytes(item.bytes)} {reasons.deduction_name(item)}" for item in budget.deductions)
-    lines = [f"Budget {format_bytes(budget.usable_bytes)}, after {taken}."]
-    if budget.holders:
-        names = ", ".join(f"{held.name} (pid {held.pid}, {format_bytes(held.bytes)})" for held in budget.holders[:5])
-        lines.append(f"Other processes hold the card: {names}. The plan is for what they leave free.")
-    elif budget.is_shared:
-        lines.append("The driver does not name the other processes here; nvidia-smi on the host does.")
-    return lines
+    return [f"A training step may use {format_bytes(budget.usable_bytes)}. The rest is for: {taken}."]
 
 
-def level_row(name: str, outlook: Forecast | None) -> tuple[str, ...]:
-    if outlook is None:
-        return (name, "not safe", *[""] * 5)
-    return (
-        name,
-        format_bytes(outlook.peak_bytes),
-        f"{outlook.padding_share:.1%}",
-        f"{outlook.steps_per_epoch:,}",
-        f"{outlook.audio_per_step_seconds:,.0f} s",
-        format_audio(outlook.epoch_seconds) if outlook.epoch_seconds > 0.05 else "",
-        f"≤{outlook.lost_share:.1%}" if outlook.lost_share else "none",
-    )
+def calibration_sentence(profile: Profile) -> str:
+    return f"Measured in {plural(profile.steps, 'step')}, of which {profile.ooms} ran out of memory."
 
 
-def corpus_sentence(summary: Summary) -> str:
+def validation_sentence(plan: Plan, noun: str = "cut") -> str:
+    dev = plan.validation
+    if dev is None:
+        return "Validation can run out of memory too. To check it, give the dev set."
+    if not dev.dropped:
+        return f"Validation fits too, up to the longest dev {noun} ({format_seconds(dev.max_cut_seconds)})."
+    lost = " ".join(finding_line(found, noun) for found in dev.dropped)
+    return f"Validation fits once it leaves out {lost}"
+
+
+def audio_against(option: Option, other: Option) -> str:
+    first, second = (one.forecast.audio_per_step_seconds if one.forecast else 0 for one in (option, other))
+    return f"{first:,.0f} s of audio in each batch, against {second:,.0f} s"
+
+
+def option_rows(options: Sequence[Option]) -> list[tuple[str, ...]]:
+    return [
+        (
+            option.title,
+            f"{outlook.audio_per_step_seconds:,.0f} s",
+            f"{outlook.padding_share:.1%}",
+            f"{outlook.steps_per_epoch:,}",
+            format_bytes(outlook.peak_bytes),
+        )
+        for option in options
+        if (outlook := option.forecast) is not None
+    ]
+
+
+def corpus_sentence(summary: Summary, noun: str = "cut") -> str:
     rates = "/".join(f"{rate / 1000:g}" for rate in sorted(summary.sampling_rates)[:4])
     has_labels = summary.token_unit.fingerprint == "labels"  # a Trainer's rows, without their text
-    parts = [plural(summary.cuts, "cut") + " sampled" * summary.is_sample, format_audio(summary.total_seconds)]
+    parts = [plural(summary.cuts, noun) + " sampled" * summary.is_sample, format_audio(summary.total_seconds)]
     parts += [f"{rates} kHz"] if rates else []
     parts += [f"tokens are {summary.token_unit.name}" if summary.tokens or has_labels else "no text"]
     return ", ".join(parts)
@@ -111,15 +120,25 @@ def extreme_cuts(summary: Summary) -> list[tuple[str, str]]:
     ]
 
 
-def finding_sentences(found: Finding, examples: int = 2) -> tuple[str, str]:
+def finding_sentences(found: Finding, examples: int = 2, noun: str = "cut") -> tuple[str, str]:
     """What was found, and the rest: which cuts, and what to do."""
-    summary, advice = reasons.finding_summary(found), reasons.finding_advice(found)
-    if not found.ids:
-        return f"{summary}.", advice
+    return _what(found, noun), f"{_named(found, examples)} {reasons.finding_advice(found)}".strip()
+
+
+def finding_line(found: Finding, noun: str = "cut") -> str:
+    """What was found, and its worst cuts."""
+    return f"{_what(found, noun)} {_named(found, 2 if found.count == 2 else 1)}".strip()
+
+
+def _what(found: Finding, noun: str) -> str:
+    summary = reasons.finding_summary(found)
+    audio = f", {format_audio(found.seconds)}" if found.seconds and found.count > 1 else ""
+    return f"{plural(found.count, noun)}{audio}: {summary}." if found.ids else f"{summary}."
+
+
+def _named(found: Finding, examples: int) -> str:
     named = ", ".join(reasons.example_text(example, ID_WIDTH) for example in found.examples[:examples])
-    more = ", …" if found.count > examples else "."
-    audio = f", {format_audio(found.seconds)}" if found.seconds else ""
-    return f"{plural(found.count, 'cut')}{audio}: {summary}.", f"{named}{more} {advice}"
+    return named and named + (", …" if found.count > examples else ".")
 
 
 def percent(share: float) -> str:

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import math
-
 from msgspec import structs
 
-from preflight.corpus.summary import Summary
+from preflight.corpus.summary import summarize
 from preflight.integrations.hf import sizing
 from preflight.integrations.hf.setup import setup_of
 from preflight.planning.keep import Ceiling, KeepRule
 from preflight.planning.plan import Plan
 from preflight.report import paste, reasons, wording
 from preflight.report.advice import Advice
-from preflight.report.paste import Snippet
+from preflight.report.recommendation import Option, Step
 from preflight.units import format_audio, format_bytes, format_seconds, plural, printable
 
 
 class TrainerAdvice(Advice):
+    noun = "clip"
     draws_prices = False
 
     def json_fields(self) -> dict[str, object]:
         return {"trainer": self.plan.for_trainer()}
 
-    def answer(self) -> str:
+    def causes(self) -> list[str]:
         plan = self.plan
         setup, answer, model, device = (
             setup_of(plan.profile),
@@ -53,13 +52,14 @@ class TrainerAdvice(Advice):
             sentences.append("Accumulating gradients costs memory too: to plan for it, give --effective-batch-size.")
         if plan.profile.remedies is not None and plan.budget.card_bytes == (device.memory_bytes or device.total_bytes):
             sentences.append(reasons.ranking(plan.profile.remedies))
-        return " ".join(sentences)
+        return [*super().causes(), " ".join(sentences)]
 
-    def validation_sentence(self, dev: Summary | None) -> str:
+    def validation_sentence(self) -> str:
         plan = self.plan
+        dev = plan.validation and plan.validation.corpus and summarize(plan.validation.corpus)
         answer = plan.for_trainer()
         peak = f"peaks at {format_bytes(answer.eval_peak_bytes)} in batches of {answer.worst_eval_batch.cuts}"
-        if plan.validation is None or dev is None or answer.stored_output_bytes is None:
+        if plan.validation is None or not dev or answer.stored_output_bytes is None:
             return f"Evaluation {peak}, if the dev set passes the same filter. To check it, give --dev."
         longest = dev.longest[0]
         fits = "fits" if longest.seconds == plan.validation.max_cut_seconds else "does not fit"
@@ -72,14 +72,6 @@ class TrainerAdvice(Advice):
             f"on the card, up to {format_bytes(answer.stored_output_bytes)} at any batch size; "
             "eval_accumulation_steps=1 moves them to host memory."
         )
-
-    def level_rows(self) -> list[tuple[str, ...]]:
-        plan = self.plan
-        answer = plan.for_trainer()
-        batches = math.ceil(plan.kept_cuts / answer.worst_batch.cuts)
-        steps, audio = math.ceil(batches / plan.budget.world_size), plan.kept_seconds / batches
-        row = "TrainingArguments", format_bytes(answer.peak_bytes), "", f"{steps:,}", f"{audio:,.0f} s", "", "none"
-        return [row, wording.level_row("batch sampler", plan.forecast)]
 
     def price_sentence(self) -> str | None:
         """The tighter limits that allow a larger batch. None for a model that pads every clip."""
@@ -101,20 +93,27 @@ class TrainerAdvice(Advice):
                 best = size
         return f"Tighter --max-cut-seconds, and the batch size: {'; '.join(offers[:3])}." if offers else None
 
-    def settings(self) -> list[Snippet]:
+    def options(self) -> list[Option]:
         plan, answer = self.plan, self.plan.for_trainer()
         filters = filter_code("train_dataset", answer.keep)
         if plan.validation is None or plan.validation.dropped or plan.validation.keep.drops_by_tokens:
             filters += "\n" + filter_code("eval_dataset", answer.eval_keep)
         version = setup_of(plan.profile).transformers_version
-        found = [
-            Snippet("training_arguments", f"For transformers {version}:", arguments_code(plan)),
-            Snippet("filter", "The dataset filter (duration is in seconds, labels are token ids):", filters),
-        ]
+        steps = (
+            *self.allocator_steps(),
+            Step(f"For transformers {version}:", arguments_code(plan), "training_arguments"),
+            Step("The dataset filter (duration is in seconds, labels are token ids):", filters, "filter"),
+        )
+        found = [Option("arguments", "TrainingArguments", steps)]
         if len({bucket.batch_size for bucket in plan.buckets}) > 1:
-            title = "For a batch size that follows the clips' sizes"
-            found.append(self.with_saved_plan(title, "preflight.hf.use_batch_sampler(trainer, plan)"))
+            steps = self.with_plan("Before trainer.train():", "preflight.hf.use_batch_sampler(trainer, plan)")
+            summary = "For a batch size that follows the clips' sizes, let preflight choose the batches."
+            found.append(Option("sampler", "preflight's sampler", steps, plan.forecast, summary))
         return found
+
+    @property
+    def reads_cuts(self) -> bool:
+        return False
 
 
 def arguments_code(plan: Plan) -> str:

@@ -22,7 +22,7 @@ from lhotse.dataset import CutConcatenate
 
 from preflight.corpus.tokenizers import SentencePiece, as_tokenizer
 from preflight.errors import InputError
-from preflight.integrations.icefall.advice import Recipe
+from preflight.integrations.icefall.command import Recipe
 from preflight.integrations.icefall.steps import RecipeSteps, mismatch
 from preflight.memory.profile import Loaders, Setup
 from preflight.probing.workload import Workload

@@ -27,7 +27,8 @@ from preflight.probing.confirmation import confirm
 from preflight.probing.snapshot import Snapshot
 from preflight.probing.stages import run
 from preflight.probing.workload import Workload
-from preflight.report import reasons, verdict_text, wording
+from preflight.report import verdict_text
+from preflight.report.log_text import plan_in_use
 from preflight.samplers.cut_sampler import PlanSampler
 from preflight.units import parse_bytes
 
@@ -241,15 +242,5 @@ def _make_validation_safe(plan: Plan, dev: Corpus, stock: Any) -> None:
 
 
 def _log_plan(plan: Plan, corpus: Corpus, result: PlanSampler) -> None:
-    outlook = plan.forecast
-    lines = [
-        ": ".join(wording.plan_headline(plan)),
-        wording.kept_sentence(plan, len(corpus), corpus.total_seconds),
-        *wording.budget_sentences(plan.budget),
-        f"{outlook.steps_per_epoch:,} steps an epoch of {outlook.audio_per_step_seconds:,.0f} s of audio; schedules "
-        f"should count each as max_duration {result.equivalent_max_duration}.",
-        *map(reasons.note_text, plan.profile.notes),
-    ]
-    logger.info("%s", "\n".join(lines))
-    for found in (*plan.dropped, *corpus.findings):
-        logger.warning("%s %s", *wording.finding_sentences(found))
+    schedules = f"Schedules should count each as max_duration {result.equivalent_max_duration}."
+    logger.log(logging.WARNING if plan.dropped else logging.INFO, "%s", plan_in_use(plan, corpus, [schedules]))

@@ -1,0 +1,51 @@
+"""What a plan leaves out, why, and the command that would keep it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from preflight.corpus.corpus import Corpus
+from preflight.corpus.findings import Finding
+from preflight.planning.plan import Plan
+from preflight.report import paste, wording
+from preflight.report.recommendation import LeftOut, Step
+from preflight.units import format_audio, plural
+
+
+def of_plan(plan: Plan, plan_path: str | None, noun: str = "cut", corpus: Corpus | None = None) -> LeftOut:
+    corpus = corpus or plan.corpus
+    if corpus is None:  # it was read from a file
+        lost = sum(found.count for found in plan.dropped), sum(found.seconds for found in plan.dropped)
+        totals = plan.kept_cuts + lost[0], plan.kept_seconds + lost[1]
+        return LeftOut(summary(*lost, *totals, noun), reasons(plan.dropped, noun))
+    remedy = None
+    if plan.repairable_seconds and (command := paste.fix_command(corpus, plan, plan_path)):
+        remedy = fix_step(plan.repairable_seconds, command, noun)
+    return of_findings(corpus, plan.dropped, remedy, noun)
+
+
+def of_findings(corpus: Corpus, dropped: Sequence[Finding], remedy: Step | None = None, noun: str = "cut") -> LeftOut:
+    dropped = [*dropped, *(found for found in corpus.findings if found.kind == "invalid_duration")]
+    lost = sum(found.count for found in dropped), sum(found.seconds for found in dropped)
+    return LeftOut(summary(*lost, len(corpus), corpus.total_seconds, noun), reasons(dropped, noun), remedy)
+
+
+def summary(lost_cuts: int, lost_seconds: float, cuts: int, seconds: float, noun: str) -> str:
+    if not lost_cuts:
+        return f"This keeps every {noun}."
+    share = wording.percent(lost_seconds / seconds if seconds else 0)
+    audio = f"{format_audio(lost_seconds)} of {format_audio(seconds)}, {share}"
+    return f"This leaves out {lost_cuts:,} of {plural(cuts, noun)} ({audio}):"
+
+
+def reasons(dropped: Sequence[Finding], noun: str) -> tuple[str, ...]:
+    return tuple(wording.finding_line(found, noun) for found in dropped)
+
+
+def fix_step(repairable_seconds: float, command: str, noun: str = "cut") -> Step:
+    text = f"To keep up to {format_audio(repairable_seconds)} of it, split or merge those {noun}s, then scan the result"
+    return Step(f"{text} (add --align if long {noun}s have text but no word times):", command, "fix", "sh")
+
+
+def broken_sentences(plan: Plan) -> list[str]:
+    return []
