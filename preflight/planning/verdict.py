@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 from msgspec import Struct, structs
 
 from preflight.corpus.columns import largest_rows
 from preflight.corpus.corpus import Corpus
-from preflight.corpus.findings import MAX_IDS, Example, Finding, examples_of
+from preflight.corpus.findings import Finding
 from preflight.corpus.lhotse_internals import checkpoint_fault
 from preflight.errors import InputError
 from preflight.memory.budget import Budget, budget_for
@@ -19,26 +17,16 @@ from preflight.notes import Note
 from preflight.planning.capacity import Capacity
 from preflight.planning.envelope import Envelope, merges_leftovers
 from preflight.planning.faults import REFUSED_FLAGS
-from preflight.planning.forecast import peak_bytes
 from preflight.planning.keep import KeepRule
 from preflight.planning.lengths import Lengths, estimate_bins, first_seconds
 from preflight.planning.nothing_fits import OverBudget
 from preflight.planning.selection import Selection
 from preflight.planning.settings import SamplerSettings
+from preflight.planning.worst_batch import WorstBatch, worst_batch
 
 MAX_NEVER_SAMPLED_SHARE = 0.02  # of the hours that the user's filter keeps
 MAX_LOST_SHARE = 0.2  # in an epoch at worst; a usual epoch loses half of the worst
 ASKED_FOR = ("below_min_cut_seconds", "above_max_cut_seconds")
-
-
-class WorstBatch(Struct, frozen=True):
-    shape: Shape
-    peak_bytes: int
-    fits: bool
-    ids: tuple[str, ...]  # the longest cut first; MAX_IDS at most
-    longest: Example
-    most_tokens: Example
-    is_merged_leftovers: bool = False
 
 
 class Replay(Struct, frozen=True):
@@ -125,31 +113,31 @@ def judge(
     envelope = _envelope(corpus, sampled, capacity, settings)
     corners = envelope.corners(settings)
     fits = [shape.cuts <= max(int(capacity.by_memory(shape.seconds, shape.tokens)), 1) for shape in corners]
-    worst = _worst_batch(corpus, sampled, envelope, capacity, corners, fits)
+    worst = worst_batch(corpus, sampled, envelope, capacity, corners, fits)
     problems = [Note("over_budget")] * (not (all(fits) and worst.fits))
     problems += [Note("cuts_crash", {"cuts": crashing})] * bool(crashing)
     problems += _skipping(envelope, settings)
     if keep.refusals.flags != REFUSED_FLAGS["any"] and (twice := int(sampled[corpus.duplicate_rows].sum())):
         problems.append(Note("duplicate_ids", {"cuts": twice}))
 
-    validation, most = None, np.inf
+    validation, most, wanted, loaders = None, np.inf, settings, profile.model.loaders
     if dev is not None:
-        candidates = [dev_settings] if dev_settings else _dev_settings(settings, profile.model.loaders, dev)
-        validation, most = _judge_dev(dev, profile.for_validation(), candidates, memory, filtered)
-        if validation.settings.max_duration != settings.max_duration:
-            most = np.inf
+        candidates = [dev_settings] if dev_settings else _dev_settings(settings, loaders, dev)
+        validation, dev_most = _judge_dev(dev, profile.for_validation(), candidates, memory, filtered)
+        most = dev_most if validation.settings.max_duration == settings.max_duration else np.inf
+        dev_cuts = validation.cuts - validation.never_sampled_cuts
+        if dev_settings is None and loaders.dev_buckets is None and settings.num_buckets > dev_cuts:
+            problems.append(Note("more_buckets_than_dev_cuts", {"cuts": dev_cuts}))
+            wanted = structs.replace(settings, num_buckets=max(dev_cuts, 2))
 
     # Without a cut that crashes, the user's filter stays as it is, and so do the bins.
-    safe_envelope = _envelope(corpus, selection.kept, capacity, settings) if crashing else envelope
-    nearest_settings = _nearest(safe_envelope, settings, most)
+    unchanged = not crashing and wanted is settings
+    safe_envelope = (
+        envelope if unchanged else _envelope(corpus, selection.kept if crashing else sampled, capacity, wanted)
+    )
+    nearest_settings = _nearest(safe_envelope, wanted, most)
     if nearest_settings is not None and _skipping(safe_envelope, nearest_settings):
-        nearest_settings = _nearest(safe_envelope, structs.replace(settings, drop_last=False), most)
-    cuts = None if dev is None or dev_settings else validation and validation.cuts - validation.never_sampled_cuts
-    if cuts and profile.model.loaders.dev_buckets is None and settings.num_buckets > cuts:
-        problems.append(Note("more_buckets_than_dev_cuts", {"cuts": cuts}))
-        fewer = structs.replace(settings, num_buckets=max(cuts, 2))
-        safe_envelope = _envelope(corpus, selection.kept if crashing else sampled, capacity, fewer)
-        nearest_settings = _nearest(safe_envelope, structs.replace(fewer, drop_last=False), most)
+        nearest_settings = _nearest(safe_envelope, structs.replace(wanted, drop_last=False), most)
     nearest = None
     if nearest_settings is not None:
         nearest = Nearest(nearest_settings, keep, bool(crashing), keep.bound(safe_envelope.corners(nearest_settings)))
@@ -272,31 +260,3 @@ def _nearest(envelope: Envelope, settings: SamplerSettings, most: float) -> Samp
 def _buffer_can_stall(envelope: Envelope, settings: SamplerSettings) -> bool:
     dropping = settings.sampler == "bucketing" and settings.drop_last
     return dropping and (envelope.most_cuts(settings) - 1).sum() >= settings.buffer_size
-
-
-def _worst_batch(
-    corpus: Corpus,
-    sampled: np.ndarray,
-    envelope: Envelope,
-    capacity: Capacity,
-    corners: list[Shape],
-    fits: list[bool],
-) -> WorstBatch:
-    peaks = peak_bytes(capacity, corners)
-    place = int(np.lexsort((peaks, np.logical_not(fits) | (peaks > capacity.budget.usable_bytes)))[-1])
-    shape, merged = corners[place], place == len(envelope.spans.first)
-    shortest = 0.0 if merged else envelope.lengths.ordered[envelope.spans.first[place]]
-    members = sampled & (corpus.seconds >= shortest) & (corpus.seconds <= shape.seconds)
-    longest, wordiest = (largest_rows(column, members, 1) for column in (corpus.seconds, corpus.tokens))
-    peak = float(peaks[place])
-    if shape.cuts == 1:  # one real cut, not one's length with another's text
-        alone = [Shape(1, float(corpus.seconds[row[0]]), int(corpus.tokens[row[0]])) for row in (longest, wordiest)]
-        costs = peak_bytes(capacity, alone)
-        shape, peak = alone[int(costs.argmax())], float(costs.max())
-        longest = wordiest = (longest, wordiest)[int(costs.argmax())]
-    fitting = bool(shape.cuts <= capacity.by_memory(shape.seconds, shape.tokens))
-    members[longest] = False
-    others = min(shape.cuts, MAX_IDS) - 1
-    rows = np.concatenate([longest, largest_rows(corpus.seconds, members, others, sign=-1) if others else longest[:0]])
-    first, most = examples_of(corpus, np.concatenate([longest, wordiest]))
-    return WorstBatch(shape, math.ceil(peak), fitting, tuple(corpus.ids.take(rows)), first, most, merged)
