@@ -8,6 +8,7 @@ from msgspec import structs
 from preflight.corpus.findings import mismatched_text
 from preflight.planning.capacity import Capacity
 from preflight.planning.faults import Refusals
+from preflight.planning.lhotse_settings import SafeSettings
 from preflight.planning.selection import Selection
 
 MOST_COST = 0.1  # of the audio a step
@@ -16,7 +17,7 @@ USUAL_RATE_FACTOR = 2  # times the median; sound cuts reach about this speaking 
 
 
 def without_costly_broken_cuts(
-    selection: Selection, capacity: Capacity, audio_per_step: Callable[[Selection], np.ndarray]
+    selection: Selection, capacity: Capacity, best_flags: Callable[[Selection], SafeSettings | None]
 ) -> Selection:
     """The selection that leaves out least, while each way of batching gets within a tenth of its best."""
     options = [selection, *(selection.copy().refusing(refusals) for refusals in _candidates(selection, capacity))]
@@ -24,9 +25,21 @@ def without_costly_broken_cuts(
     options = [option for option in options if option.kept.any() and selection.kept.sum() - option.kept.sum() <= most]
     if len(options) < 2:
         return selection
-    audio = np.array([audio_per_step(option) for option in options])
+    levels = [best_flags(option) for option in options]
+    by_flags = [level.forecast.audio_per_step_seconds if level else 0 for level in levels]
+    audio = np.array([by_flags, [_one_batch_size(option, capacity) for option in options]]).T
     good = (audio >= (1 - MOST_COST) * audio.max(axis=0)).all(axis=1)
-    return options[good.argmax()] if good.any() else options[-1]
+    chosen = options[good.argmax()] if good.any() else options[-1]
+    if_kept = {"max_duration_if_kept": levels[0].settings.max_duration if levels[0] else None}
+    for place in range(len(selection.dropped), len(chosen.dropped)):
+        chosen.dropped[place] = structs.replace(chosen.dropped[place], facts=chosen.dropped[place].facts | if_kept)
+    return chosen
+
+
+def _one_batch_size(selection: Selection, capacity: Capacity) -> int:
+    """For a loop whose batches all have the same number of cuts."""
+    corpus, kept = selection.corpus, selection.kept
+    return int(capacity(corpus.seconds.max(where=kept, initial=0), corpus.tokens.max(where=kept, initial=0)))
 
 
 def _candidates(selection: Selection, capacity: Capacity) -> list[Refusals]:

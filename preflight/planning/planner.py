@@ -180,16 +180,13 @@ class _DevPlanner(_Planner):
 
 class _TrainingPlanner(_Planner):
     def __init__(self, corpus: Corpus, capacity: Capacity, request: Request) -> None:
-        def audio_per_step(trial: Selection) -> np.ndarray:
+        def best_flags(trial: Selection) -> SafeSettings | None:
             planner = _Planner(trial, capacity, request)
-            flags = planner.best_flags(planner.reduce(), planner.bins, np.inf)
-            # A loop with one batch size has that of the largest cut.
-            one_size = capacity(planner.keep.max_cut_seconds, planner.keep.max_cut_tokens)
-            return np.array([flags.forecast.audio_per_step_seconds if flags else 0, one_size])
+            return planner.best_flags(planner.reduce(), planner.bins, np.inf)
 
         selection = _selection(corpus, capacity, request, is_dev=False)
         if not request.keep_broken_cuts:
-            selection = without_costly_broken_cuts(selection, capacity, audio_per_step)
+            selection = without_costly_broken_cuts(selection, capacity, best_flags)
         super().__init__(selection, capacity, request)
 
     def _flags(self, lengths: Lengths, bins: dict[int, Bins], dev: _DevPlanner | None) -> SafeSettings | None:

@@ -156,6 +156,7 @@ class TestBrokenCuts:
         assert [(found.kind, found.ids) for found in plan.dropped] == [(kind, ("x",))]
         assert plan.max_duration == clean.max_duration
         kept = planned([*self.ROWS, broken], keep_broken_cuts=True)
+        assert plan.dropped[0].facts["max_duration_if_kept"] == kept.max_duration
         assert not kept.dropped and kept.max_duration < 0.9 * clean.max_duration
 
     def test_one_that_costs_little_stays(self):
