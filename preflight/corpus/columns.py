@@ -37,7 +37,9 @@ class TableColumns(Struct, frozen=True):
 
     names: tuple[str, ...]  # all that it has
     length: str
-    kind: Literal["seconds", "input", "audio"]  # the value is the number itself, len() of a list, or from the audio
+    kind: Literal[
+        "seconds", "input", "padded", "audio"
+    ]  # the value is the number itself, len() of a list, or from the audio
     scale: float = 1.0
     extra_seconds: float = 0.0
     text: str | None = None

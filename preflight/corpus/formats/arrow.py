@@ -106,6 +106,8 @@ def _lengths(layout: Layout, column: pyarrow.Array) -> list[object]:
 
     if layout.kind == "input":
         return pyarrow.compute.list_value_length(column).to_pylist()
+    if layout.kind == "padded":
+        return [_Bands(row.values) if row.is_valid else None for row in column]
     if layout.kind == "seconds" or not pyarrow.types.is_struct(column.type):
         # A float32 is read as it was written: 12.3, not 12.300000190734863.
         is_narrow = pyarrow.types.is_float32(column.type)
@@ -118,3 +120,16 @@ def _lengths(layout: Layout, column: pyarrow.Array) -> list[object]:
         parts["bytes"] = [pyarrow.BufferReader(v.as_buffer()) if v.is_valid else None for v in fields["bytes"]]
     rows = [{name: values[row] for name, values in parts.items()} for row in range(len(column))]
     return [row if is_valid else None for row, is_valid in zip(rows, column.is_valid().to_pylist())]
+
+
+class _Bands:
+    """One row's features, of which only the bands that are asked for become arrays."""
+
+    def __init__(self, bands: pyarrow.Array) -> None:
+        self._bands = bands
+
+    def __len__(self) -> int:
+        return len(self._bands)
+
+    def __getitem__(self, band: int) -> object:
+        return self._bands[band].values.to_numpy(zero_copy_only=False)

@@ -25,7 +25,10 @@ TEXT_COLUMNS = ("text", "sentence", "transcription", "transcript", "normalized_t
 AUDIO_COLUMNS = ("audio", "speech", "wav", "audio_filepath", "file", "path")
 ID_COLUMNS = ("id", "audio_id", "utterance_id", "segment_id")
 
-Kind = Literal["seconds", "input", "audio"]
+WHISPER_BANDS, WHISPER_FRAMES, WHISPER_FRAME_SECONDS = (80, 128), 3000, 0.01
+SPEECH_BANDS = (4, 12, 28)  # enough of the features to see where the padding starts
+
+Kind = Literal["seconds", "input", "padded", "audio"]
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,9 @@ class Layout:
         how: tuple[str, Kind, float, float]
         # A column of paths is often left over, and its files long gone.
         has_length = seconds or (audio and audio.lower() not in ("file", "path"))
-        if is_prepared and ((model_input and not given.is_padded) or not has_length):
+        if lists.get("input_features") and not has_length and (model_input is None or given.is_padded):
+            how = "input_features", "padded", WHISPER_FRAME_SECONDS, 0.0
+        elif is_prepared and ((model_input and not given.is_padded) or not has_length):
             how = given.name, "input", given.seconds_each, given.extra_seconds
         elif seconds:
             how = seconds, "seconds", 0.001 if seconds.lower().endswith("_ms") else 1.0, 0.0
@@ -106,6 +111,8 @@ class Layout:
             return math.nan, 0
         if self.kind == "audio":
             return self._measure_audio(value)
+        if self.kind == "padded":
+            value = _frames_before_padding(cast(Sequence[Sequence[float]], value))
         number = value.item() if hasattr(value, "item") else value
         if not isinstance(number, Real) or isinstance(number, bool):
             raise ValueError(f"{self.length} is {str(value)[:60]!r}, expected a number")
@@ -124,6 +131,15 @@ class Layout:
         if isinstance(audio, bytes) or hasattr(audio, "seek"):
             return read_header(io.BytesIO(audio) if isinstance(audio, bytes) else cast(BinaryIO, audio))
         raise ValueError(f"{self.length} holds no file, path, or array with its sampling_rate")
+
+
+def _frames_before_padding(features: Sequence[Sequence[float]]) -> int:
+    """Whisper's extractor pads with silence, which has one value in every frame."""
+    if len(features) not in WHISPER_BANDS or len(features[SPEECH_BANDS[0]]) != WHISPER_FRAMES:
+        raise ValueError("input_features are not Whisper's, and there is no duration column")
+    bands = np.array([np.asarray(features[band]) for band in SPEECH_BANDS])
+    frames = int(np.flatnonzero((bands != bands[:, -1:]).any(axis=0)).max(initial=0)) + 1
+    return WHISPER_FRAMES if frames == WHISPER_FRAMES - 1 else max(frames - 2, 1)  # two overlap the clip's end
 
 
 def first_of(wanted: Iterable[str], columns: Iterable[str]) -> str | None:
