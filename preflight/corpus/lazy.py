@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -25,6 +26,8 @@ from preflight.corpus.workers import Task
 
 if TYPE_CHECKING:
     from lhotse.cut import Cut
+
+SIGNED_FILES, SIGNED_CUTS = 4, 200
 
 # Filters are closures, which cannot be pickled; forked workers inherit them here.
 _stages: dict[int, tuple[Stage, ...]] = {}
@@ -87,6 +90,37 @@ class LazyCuts:
                 yield from manifest_tasks(branch.origin)
             else:
                 yield from _block_tasks(branch.origin, key)
+
+
+def signature_of(source: object) -> object:
+    """Equal in two processes that were given the same data, and far quicker than a scan; None where it cannot tell.
+
+    It holds the names and sizes of the files, and the first cuts that each one's filters and maps let through.
+    """
+    if isinstance(source, str | os.PathLike):
+        path = os.path.abspath(source)
+        return (path, os.path.getsize(path)) if os.path.isfile(path) or os.path.isdir(path) else None
+    if isinstance(source, list | tuple) and source and not cutsets.is_cut(source[0]):
+        parts = [signature_of(part) for part in takewhile(lambda part: not isinstance(part, dict), source)]
+        return parts if parts and None not in parts else None
+    cuts, keep = (source.cuts, source.keep) if isinstance(source, AnyOrder) else (source, None)
+    if not lhotse_internals.is_cutset(cuts):
+        return None
+    found = list(lhotse_internals.branches(cuts, True, Branch("", () if keep is None else (partial(filter, keep),))))
+    if not all(isinstance(branch.origin, str | list) for branch in found):
+        return None
+    signature: list[object] = []
+    for number, branch in enumerate(found):
+        origin = branch.origin
+        signature.append(signature_of(origin) if isinstance(origin, str) else _checksum(origin))
+        if branch.stages and number < SIGNED_FILES:
+            with _quietly():
+                signature.append(_checksum(branch.cuts(first=SIGNED_CUTS)))
+    return signature
+
+
+def _checksum(cuts: Iterable[Cut]) -> int:
+    return sum(zlib.crc32(ascii(cut.id).encode()) for cut in cuts)
 
 
 def _through(key: int, items: Iterator[Cut]) -> Iterator[Cut]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -22,7 +22,7 @@ from preflight.planning.lhotse_settings import SafeSettings
 from preflight.token_unit import TokenUnit
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Sequence
 
     from lhotse.cut import Cut
 
@@ -140,21 +140,26 @@ class Plan(Struct, frozen=True, kw_only=True):
         self,
         cuts: Iterable[Cut],
         shuffle: bool = True,
-        seed: int | str = 0,
+        seed: int | Literal["randomized", "trng"] = 0,
         world_size: int | None = None,
         rank: int | None = None,
         tokenizer: TokenizerLike | None = None,
         max_batch_seconds: float | None = None,
+        weights: Sequence[float] | None = None,
+        num_samples: int | None = None,
     ) -> PlanSampler:
         """Level 3, as a lhotse sampler. Pass the cuts unfiltered: it skips those that the plan drops.
 
         :param world_size: and ``rank``; by default those of the process group, as in lhotse.
         :param tokenizer: the one that the corpus was scanned with, unless that was a file which is still there.
         :param max_batch_seconds: a cap on padded audio a batch, to keep a learning-rate schedule.
+        :param weights: one for each cut; each epoch then draws ``num_samples`` cuts, as lhotse's weighted sampler does.
         """
         from preflight.samplers.cut_sampler import PlanSampler
 
-        return PlanSampler(self, cuts, shuffle, seed, world_size, rank, tokenizer, max_batch_seconds)
+        return PlanSampler(
+            self, cuts, shuffle, seed, world_size, rank, tokenizer, max_batch_seconds, weights, num_samples
+        )
 
     def batch_sampler(
         self,

@@ -18,6 +18,7 @@ from preflight.probing import ranks
 from preflight.probing.calibration import calibrate
 from preflight.probing.confirmation import confirm
 from preflight.probing.meter import DeviceName, resolve_device
+from preflight.probing.shared_scan import scan_once
 from preflight.probing.workload import Order, Workload
 
 
@@ -54,13 +55,15 @@ def scanned(
     workload: Workload, device: DeviceName, sources: Scannable | Corpus, dev: Scannable | Corpus | None, progress: bool
 ) -> tuple[Corpus, Corpus | None]:
     def corpus_of(given: Scannable | Corpus) -> Corpus:
-        return given if isinstance(given, Corpus) else scan(given, workload=workload, progress=progress)
+        if isinstance(given, Corpus):
+            return given
+        return scan_once(given, lambda: scan(given, workload=workload, progress=progress))
 
     with ranks.together():
         if not isinstance(workload, Workload):
             raise InputError(f"Expected a preflight.Workload, got a {type(workload).__name__}.")
         resolve_device(device)  # fails before a long scan, not after
-        return corpus_of(sources), None if dev is None else corpus_of(dev)
+    return corpus_of(sources), None if dev is None else corpus_of(dev)
 
 
 def _confirmed_plan(workload: Workload, order: Order) -> Plan:

@@ -4,40 +4,48 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
-from typing import TypeVar
+from itertools import count, islice
+from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
 
+STARTS_OVER = "The sampler state %s. So that no cut is skipped, epoch %d starts over and serves some again."
 
-def draw_batches(
-    placed: Iterator[tuple[int, Item]],
-    sizes: Sequence[int],
-    buffer_size: int,
-    generator: random.Random,
-    shuffle: bool,
-    world_size: int,
-) -> Iterator[list[Item]]:
-    """Only a bucket's last batch is part-filled. ``buffer_size`` must be at least the sum of ``sizes``."""
-    buckets: list[list[Item]] = [[] for _ in sizes]
-    waiting, exhausted, chosen, emitted = 0, False, 0, 0
-    while True:
-        if not exhausted:
-            wanted = buffer_size - waiting
-            for number, item in islice(placed, wanted):
-                buckets[number].append(item)
-                wanted -= 1
-            waiting, exhausted = buffer_size - wanted, wanted > 0
-        if not waiting:
-            return
-        # The ranks of one step share a bucket where they can, so that none waits for a slower one.
-        if emitted % world_size == 0 or len(buckets[chosen]) < sizes[chosen]:
-            rounding = math.ceil if exhausted else math.floor
-            ready = [rounding(len(bucket) / size) for bucket, size in zip(buckets, sizes)]
-            chosen = generator.choices(range(len(sizes)), ready)[0]
-        batch = _draw(buckets[chosen], sizes[chosen], generator if shuffle else None)
-        waiting, emitted = waiting - len(batch), emitted + 1
-        yield batch
+
+class Buckets(Generic[Item]):
+    """Items that wait for a batch. Only a bucket's last batch is part-filled.
+
+    ``buffer_size`` must be at least the sum of ``sizes``. Between two steps, ``waiting`` and ``generator`` are all of
+    its state.
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], buffer_size: int, generator: random.Random, shuffle: bool, world_size: int
+    ) -> None:
+        self.waiting: list[list[Item]] = [[] for _ in sizes]
+        self.generator, self.is_exhausted = generator, False
+        self._sizes, self._buffer_size, self._shuffle, self._world_size = sizes, buffer_size, shuffle, world_size
+
+    def batches(self, placed: Iterator[tuple[int, Item]]) -> Iterator[list[Item]]:
+        buckets, sizes = self.waiting, self._sizes
+        held, chosen = sum(map(len, buckets)), 0
+        for emitted in count():
+            if not self.is_exhausted:
+                wanted = self._buffer_size - held
+                for number, item in islice(placed, wanted):
+                    buckets[number].append(item)
+                    wanted -= 1
+                held, self.is_exhausted = self._buffer_size - wanted, wanted > 0
+            if not held:
+                return
+            # The ranks of one step share a bucket where they can, so that none waits for a slower one.
+            if emitted % self._world_size == 0 or len(buckets[chosen]) < sizes[chosen]:
+                rounding = math.ceil if self.is_exhausted else math.floor
+                ready = [rounding(len(bucket) / size) for bucket, size in zip(buckets, sizes)]
+                chosen = self.generator.choices(range(len(sizes)), ready)[0]
+            batch = _draw(buckets[chosen], sizes[chosen], self.generator if self._shuffle else None)
+            held -= len(batch)
+            yield batch
 
 
 def _draw(bucket: list[Item], size: int, generator: random.Random | None) -> list[Item]:
@@ -61,13 +69,13 @@ def same_for_all_ranks(
     Half a batch fits wherever the batch did. Only when the last ones are all single items is one served twice.
     """
     last: deque[list[Item]] = deque()
-    count = 0
+    total = 0
     for batch in batches:
         last.append(batch)
-        count += 1
+        total += 1
         if len(last) > 8 * (world_size - 1):
             yield last.popleft()
-    for number in range(-count % world_size):
+    for number in range(-total % world_size):
         largest = max(last, key=len)
         if len(largest) > 1:
             last.append(largest[len(largest) // 2 :])

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from lhotse import CutSet, MonoCut
@@ -11,6 +10,7 @@ from lhotse.dataset import sampling
 from preflight.corpus.columns import slices
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.findings import MAX_IDS
+from preflight.corpus.lhotse_internals import batches_of_all_ranks
 from preflight.memory.shape import Shape
 from preflight.planning.capacity import Capacity
 from preflight.planning.settings import SamplerSettings
@@ -45,7 +45,7 @@ def replay(corpus: Corpus, sampled: np.ndarray, settings: SamplerSettings, capac
         for epoch in range(epochs):
             sampler.set_epoch(epoch)
             seen = np.zeros(len(corpus), bool)
-            for number, batch in enumerate(_all_ranks(sampler)):
+            for number, batch in enumerate(batches_of_all_ranks(sampler)):
                 rows = np.array([int(cut.id.partition("_")[0]) for cut in batch])
                 rows = rows[np.argsort(-corpus.seconds[rows], kind="stable")]
                 shape = Shape(len(rows), float(corpus.seconds[rows[0]]), int(corpus.tokens[rows].max()))
@@ -62,30 +62,7 @@ def replay(corpus: Corpus, sampled: np.ndarray, settings: SamplerSettings, capac
     return Replay(epochs, batches, worst, worst_peak, None, (), unsampled)
 
 
-def _all_ranks(sampler: Any) -> Iterator[Any]:
-    """Each rank builds every rank's batch and picks its own by index; a slice as the rank picks them all."""
-    chosen: list[Any] = []
-
-    def keep_all(batches: list[Any]) -> None:
-        chosen[:] = batches
-        raise _Picked
-
-    sampler.rank, sampler._log_diagnostics = slice(None), keep_all
-    iter(sampler)
-    while True:
-        try:
-            next(sampler)
-        except _Picked:
-            yield from chosen
-        except StopIteration:
-            return
-
-
-class _Picked(Exception):
-    """Leaves lhotse's ``__next__`` before it treats the list of batches as one."""
-
-
-def _stock_sampler(cuts: CutSet, settings: SamplerSettings) -> Any:
+def _stock_sampler(cuts: CutSet, settings: SamplerSettings) -> sampling.base.CutSampler:
     names = ["max_duration", "max_cuts", "shuffle", "drop_last", "world_size", "seed"]
     names += ["concatenate_cuts"] if settings.concatenate_cuts else []
     names += [] if settings.is_strict else ["quadratic_duration"]

@@ -1,7 +1,7 @@
 """``plan.batch_sampler``: every row once, every batch within the budget, on any number of ranks."""
 
 import pickle
-from itertools import chain
+from itertools import chain, islice
 
 import pytest
 from builders import Cost, heavy_tailed, sentence
@@ -40,10 +40,13 @@ def test_ranks_share_every_row_in_batches_that_fit(count, world_size, seed, shuf
 def test_epochs_differ_and_repeat_and_a_loader_takes_it():
     rows = dataset(500)
     sampler = preflight.plan(preflight.scan(rows), COST.profile()).batch_sampler(rows)
-    first = list(sampler)
-    assert list(pickle.loads(pickle.dumps(sampler))) == first
-    sampler.set_epoch(1)
-    assert sorted(map(sorted, sampler)) != sorted(map(sorted, first))
+    twin = pickle.loads(pickle.dumps(sampler))
+    next(iter(sampler))  # a look at one batch, perhaps on one rank only, is no epoch
+    epochs = [list(sampler), list(islice(sampler, len(sampler))), list(islice(sampler, 3)), list(sampler)]
+    assert len({str(epoch[:3]) for epoch in epochs}) == 4
+    for number, epoch in enumerate(epochs):
+        twin.set_epoch(number)
+        assert list(twin)[: len(epoch)] == list(twin)[: len(epoch)] == epoch
     assert sum(DataLoader(rows, batch_sampler=sampler, collate_fn=len)) == 500
 
 

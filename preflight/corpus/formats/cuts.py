@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 from preflight.corpus import cutsets
 from preflight.corpus.inputs import Input
 from preflight.corpus.lazy import AnyOrder, LazyCuts
+from preflight.corpus.lhotse_internals import pack_manifests
 from preflight.corpus.manifests import cut_tasks, file_tasks
 from preflight.corpus.workers import Task
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 def recognises(given: Input) -> bool:
     if not given.path:
         return isinstance(given.source, Iterable | AnyOrder)
+    if given.path.endswith(".idxpack"):
+        return True
     return bool(manifest_paths(given.path)) if given.is_folder else {"id", "supervisions"} <= given.start[1].keys()
 
 
@@ -34,7 +37,9 @@ def tasks(given: Input) -> Iterable[Task]:
 
 
 def manifest_paths(path: str) -> list[str]:
-    """The files behind a path: itself, or the cut shards of a Shar folder."""
+    """The files behind a path: itself, the cut shards of a Shar folder, or the manifests of an index pack."""
+    if path.endswith(".idxpack"):
+        return pack_manifests(path)
     if not os.path.isdir(path):
         return [path]
     return sorted(os.path.join(path, name) for name in os.listdir(path) if re.fullmatch(r"cuts\..*jsonl(\.gz)?", name))

@@ -8,11 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from preflight import checking
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.lazy import AnyOrder
+from preflight.corpus.lhotse_internals import parts_of
 from preflight.corpus.scanner import scan
 from preflight.errors import InputError, ProfileMismatch, UnsafeSettings
 from preflight.integrations.icefall import samplers
@@ -29,6 +28,7 @@ from preflight.probing.stages import run
 from preflight.probing.workload import Workload
 from preflight.report import verdict_text
 from preflight.report.log_text import plan_in_use
+from preflight.samplers import loaders
 from preflight.samplers.cut_sampler import PlanSampler
 from preflight.units import parse_bytes
 
@@ -65,12 +65,12 @@ def check(
         **others,
     }
     with ranks.together():
-        if isinstance(samplers.sampler_of(train_dl), PlanSampler):
+        if isinstance(loaders.sampler_of(train_dl), PlanSampler):
             raise InputError(
                 "This is preflight's own sampler, whose plan is confirmed when it is made. Drop the check."
             )
         settings, dev_settings = (
-            None if loader is None else samplers.settings_of(samplers.sampler_of(loader), ranks.world_size())
+            None if loader is None else samplers.settings_of(loaders.sampler_of(loader), ranks.world_size())
             for loader in (train_dl, valid_dl)
         )
         steps, workload, corpus, dev = _prepare(compute_loss, values, train_dl, None, valid_dl, settings)
@@ -134,9 +134,7 @@ def sampler(
     with ranks.together():
         if (train_dl is None) == (cuts is None):
             raise InputError("Give either train_dl, or the CutSet as cuts=.")
-        stock = None if train_dl is None else samplers.sampler_of(train_dl)
-        if getattr(stock, "weights", None) is not None:
-            raise InputError("The plan's sampler serves each cut once and has no weights. Use preflight.icefall.check.")
+        stock = None if train_dl is None else loaders.sampler_of(train_dl)
         steps, workload, corpus, dev = _prepare(compute_loss, values, train_dl, cuts, valid_dl)
         path = Path(params["exp_dir"], PLAN_FILE) if "exp_dir" in params else None
         saved = Plan.from_file(path) if state and "preflight" in state and path and path.is_file() else None
@@ -146,17 +144,11 @@ def sampler(
     )
     with ranks.together():
         if dev is not None:
-            _make_validation_safe(plan, dev, samplers.sampler_of(valid_dl))
-        result = plan.sampler(
-            cuts if stock is None else samplers.filtered_cuts(stock),
-            shuffle=bool(params.get("shuffle", True)),
-            seed=getattr(stock, "seed", 0),
-            world_size=getattr(stock, "world_size", None),
-            rank=getattr(stock, "rank", None),
-            tokenizer=workload.tokenizer,
-        )
-        for transform in getattr(stock, "_transforms", ()):
-            result.map(transform)
+            _make_validation_safe(plan, dev, loaders.sampler_of(valid_dl))
+        if stock is None:
+            result = plan.sampler(cuts, shuffle=bool(params.get("shuffle", True)), tokenizer=workload.tokenizer)
+        else:
+            result = loaders.sampler_like(plan, stock, workload.tokenizer)
         if state is not None:
             result.load_state_dict(state)
         if path is not None and ranks.rank() == 0:
@@ -164,17 +156,6 @@ def sampler(
             plan.to_file(path)
     _log_plan(plan, corpus, result)
     return result
-
-
-def with_sampler(loader: DataLoader, new_sampler: Any) -> DataLoader:
-    """The same DataLoader with another sampler; torch does not let one be assigned."""
-    names = (
-        "num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context generator persistent_workers"
-    )
-    options = {name: getattr(loader, name) for name in names.split()}
-    if loader.num_workers:
-        options["prefetch_factor"] = loader.prefetch_factor
-    return DataLoader(loader.dataset, sampler=new_sampler, batch_size=None, **options)
 
 
 def _prepare(
@@ -186,8 +167,8 @@ def _prepare(
     judged: SamplerSettings | None = None,
 ) -> tuple[RecipeSteps, Workload, Corpus, Corpus | None]:
     steps = RecipeSteps("this recipe", compute_loss, values)
-    workload = steps.workload([] if train_dl is None else samplers.transforms_of(train_dl))
-    source = AnyOrder(cuts) if train_dl is None else samplers.cuts_of(samplers.sampler_of(train_dl))
+    workload = steps.workload([] if train_dl is None else loaders.transforms_of(train_dl))
+    source = AnyOrder(cuts) if train_dl is None else loaders.source_of(loaders.sampler_of(train_dl))
     with _random_state_kept(steps), caching_words(steps.tokenizer, values["sp"]):
         if judged is None:
             corpus = scan(source, workload=workload, progress=False)
@@ -195,7 +176,7 @@ def _prepare(
             corpus = scan_for_verdict(source, workload, judged)
         if valid_dl is None:
             return steps, workload, corpus, None
-        dev_source = samplers.cuts_of(samplers.sampler_of(valid_dl))
+        dev_source = loaders.source_of(loaders.sampler_of(valid_dl))
         return steps, workload, corpus, scan(dev_source, workload=workload, progress=False)
 
 
@@ -234,7 +215,7 @@ def _make_validation_safe(plan: Plan, dev: Corpus, stock: Any) -> None:
     nearest = verdict.nearest
     if nearest is None or nearest.needs_filter:
         raise UnsafeSettings(f"Validation can run out of memory.\n{verdict_text.as_text(verdict)}")
-    limits = getattr(stock, "time_constraint", None) or stock.constraint or stock
+    limits = parts_of(stock).limits
     limits.max_duration, limits.max_cuts = nearest.settings.max_duration, nearest.settings.max_cuts
     logger.warning(
         "Validation could run out of memory, and now uses %s.", verdict_text.describe_settings(nearest.settings)
