@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from preflight.cli.job import Job, print_json, quietly
+from preflight.cli.job import Job, print_json
 from preflight.cli.options import COUNT, POSITIVE, Numbers, RecipeCommand, shared_options
+from preflight.cli.quiet import quietly
 from preflight.errors import InputError, UnsafeSettings
 
 if TYPE_CHECKING:
     from preflight.memory.profile import Loaders
     from preflight.planning.settings import SamplerSettings
+    from preflight.planning.verdict import Verdict
 
 _ONLY_FOR = {"concatenate_cuts": "simple", "num_samples": "weighted"}
 _ONLY_FOR |= dict.fromkeys(["num_buckets", "duration_bins", "buffer_size"], "bucketing")
@@ -87,17 +89,27 @@ def command(filtered: bool, replay_epochs: int, checkpoint: str | None, **given:
     verdict = structs.replace(verdict, notes=(*(Note("text", {"text": note}) for note in notes), *verdict.notes))
     if job.save_profile:
         verdict.profile.to_file(job.save_profile)
-    if job.as_json:
-        from preflight.report.json_report import as_json
-
-        print_json(as_json(verdict))
-    else:
-        from preflight.report.screen import Screen
-        from preflight.report.verdict_text import paragraphs
-
-        Screen().paragraphs(paragraphs(verdict))
+    _print(verdict, job.as_json)
     if not verdict.safe:
         raise click.exceptions.Exit(UnsafeSettings.exit_code)
+
+
+def _print(verdict: Verdict, as_json: bool) -> None:
+    from preflight.cli.scan import command as scan
+    from preflight.integrations import advice_class
+    from preflight.report.invocation import Invocation
+    from preflight.report.json_report import check_json
+    from preflight.report.screen import Screen
+    from preflight.report.verdict_text import recommendation
+
+    own = {flag for option in command.params for flag in option.opts} - {f for o in scan.params for f in o.opts}
+    words = [word for word in click.get_current_context().meta["words"][1:] if word != "--filtered"]
+    as_scan = Invocation(("scan", *words)).with_options(dict.fromkeys(own))
+    answer = recommendation(verdict, advice_class(verdict.profile), as_scan)
+    if as_json:
+        print_json(check_json(verdict, answer))
+    else:
+        Screen().recommendation(answer)
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -162,11 +161,6 @@ class Job:
             raise InputError(f"--dask: no scheduler answers at {self.dask} ({error}). Check the address.") from None
         with client:
             yield client.get_executor(pure=False)
-
-
-def quietly() -> Any:
-    """What a model prints goes to stderr, so that stdout holds the report alone."""
-    return redirect_stdout(sys.stderr)
 
 
 def print_json(document: object) -> None:

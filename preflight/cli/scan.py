@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from preflight.cli.job import Job, print_json, quietly
+from preflight.cli.job import Job, print_json
 from preflight.cli.options import COUNT, POSITIVE, RecipeCommand, shared_options
+from preflight.cli.quiet import quietly
 from preflight.errors import InputError, NothingFits
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ from preflight.corpus.formats.datasets import is_dataset
 from preflight.corpus.scanner import scan
 from preflight.corpus.sources import Scannable
 from preflight.corpus.tokenizers import TokenizerLike, tokenizer_for
+from preflight.memory.profile import Profile
 from preflight.planning.plan import Plan
 from preflight.report.advice import Advice
 from preflight.report.invocation import Invocation
@@ -34,8 +35,12 @@ def supplied(framework: str | None, part: str) -> Any:
     return name and resolve_name(f"{__name__}.{framework}.{name}")
 
 
+def advice_class(profile: Profile) -> type[Advice]:
+    return supplied(profile.framework, "advice") or Advice
+
+
 def advice_for(plan: Plan, plan_path: str | None = None, invocation: Invocation | None = None) -> Advice:
-    return (supplied(plan.profile.framework, "advice") or Advice)(plan, plan_path, invocation or Invocation())
+    return advice_class(plan.profile)(plan, plan_path, invocation or Invocation())
 
 
 def scan_for(plan: Plan, data: Scannable | Corpus, tokenizer: TokenizerLike | None) -> Corpus:

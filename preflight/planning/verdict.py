@@ -74,9 +74,10 @@ class Verdict(Struct, frozen=True, kw_only=True):
         return f"Verdict({'safe' if self.safe else 'unsafe'}, worst batch {self.worst.shape})"
 
     def _repr_html_(self) -> str:
+        from preflight.integrations import advice_class
         from preflight.report.html import verdict_html
 
-        return verdict_html(self)
+        return verdict_html(self, advice_class(self.profile))
 
     @property
     def never_sampled_share(self) -> float:

@@ -55,7 +55,7 @@ class Advice:
 
     def causes(self) -> list[str]:
         """What shaped the answer. They stand before the steps, so keep them few and short."""
-        causes = [*wording.sharing_sentences(self.plan.budget), *left_out.broken_sentences(self.plan)]
+        causes = [*wording.sharing_sentences(self.plan.budget), *left_out.broken_sentences(self.plan, self.noun)]
         return causes + [stock.CANNOT_CHECKPOINT] * (self.cannot_checkpoint and self.ranked[0].name == "sampler")
 
     def options(self) -> list[Option]:
@@ -154,6 +154,15 @@ class Advice:
     def stock_steps(cls, run: StockRun, invocation: Invocation) -> list[Step]:
         """How to train on lhotse's own sampler. ``preflight check`` gives these too."""
         return stock.steps(run)
+
+    @classmethod
+    def planning_step(cls, scan: Invocation) -> Step:
+        """From settings that were checked to a plan."""
+        if not scan:
+            return Step("Plan with preflight.run, and train with the plan's sampler:", "sampler = plan.sampler(cuts)")
+        return Step(
+            "Get the steps for preflight's sampler:", scan.changed({"--save-plan": DEFAULT_PLAN_PATH}), "", "sh"
+        )
 
     def sampler_option(self) -> Option:
         plan = self.plan

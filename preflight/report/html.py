@@ -96,8 +96,8 @@ def plan_html(advice: Advice) -> str:
     return _cell("recommendation_cell", advice.recommendation(), advice.ranked, images)
 
 
-def verdict_html(verdict: Verdict) -> str:
-    return _cell("verdict_cell", list(verdict_text.paragraphs(verdict)))
+def verdict_html(verdict: Verdict, advice: type[Advice]) -> str:
+    return _cell("recommendation_cell", verdict_text.recommendation(verdict, advice))
 
 
 def _cell(name: str, *arguments: object) -> str:

@@ -1,6 +1,9 @@
 """The command that the user ran, from which the next one is made."""
 
+from __future__ import annotations
+
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -17,10 +20,13 @@ class Invocation:
     def value(self, flag: str) -> str | None:
         return value_of(self._parts[0], flag)
 
-    def changed(self, values: dict[str, str | None]) -> str:
+    def changed(self, values: Mapping[str, str | None]) -> str:
         """The same command with these options set, or taken out where the value is None."""
+        return command_text(["preflight", *self.with_options(values).words])
+
+    def with_options(self, values: Mapping[str, str | None]) -> Invocation:
         own, passed_on = self._parts
-        return command_text(["preflight", *with_values(own, values), *passed_on])
+        return Invocation((*with_values(own, values), *passed_on))
 
     @property
     def _parts(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -37,8 +43,12 @@ def value_of(words: tuple[str, ...], flag: str) -> str | None:
     return found
 
 
-def with_values(words: tuple[str, ...], values: dict[str, str | None]) -> tuple[str, ...]:
-    kept = (w for before, w in pairwise(("", *words)) if w.partition("=")[0] not in values and before not in values)
+def with_values(words: tuple[str, ...], values: Mapping[str, str | None]) -> tuple[str, ...]:
+    kept = (
+        word
+        for before, word in pairwise(("", *words))
+        if word.partition("=")[0] not in values and (before not in values or word.startswith("--"))
+    )
     return (*kept, *(word for flag, value in values.items() if value is not None for word in (flag, value)))
 
 

@@ -9,6 +9,7 @@ from preflight.notes import Note
 from preflight.planning.plan import Plan
 from preflight.planning.verdict import Verdict
 from preflight.report import reasons
+from preflight.report.recommendation import Recommendation
 from preflight.report.scan_report import ScanReport
 
 _PLAN_PROPERTIES = ("min_cut_seconds", "max_cut_seconds", "max_duration", "num_buckets", "drop_last", "extrapolates")
@@ -28,6 +29,10 @@ def scan_json(report: ScanReport) -> object:
         "fix": report.fix and report.fix.code,
     }
     return as_json(document | (advice.json_fields() if advice else {}))
+
+
+def check_json(verdict: Verdict, recommendation: Recommendation) -> object:
+    return as_json({"recommendation": recommendation} | _derived(verdict) | structs.asdict(verdict))
 
 
 def as_json(value: object) -> object:

@@ -9,7 +9,7 @@ from preflight.corpus.findings import Finding
 from preflight.planning.plan import Plan
 from preflight.report import paste, wording
 from preflight.report.recommendation import LeftOut, Step
-from preflight.units import format_audio, plural
+from preflight.units import format_audio, format_seconds, plural, printable
 
 
 def of_plan(plan: Plan, plan_path: str | None, noun: str = "cut", corpus: Corpus | None = None) -> LeftOut:
@@ -43,9 +43,31 @@ def reasons(dropped: Sequence[Finding], noun: str) -> tuple[str, ...]:
 
 
 def fix_step(repairable_seconds: float, command: str, noun: str = "cut") -> Step:
-    text = f"To keep up to {format_audio(repairable_seconds)} of it, split or merge those {noun}s, then scan the result"
-    return Step(f"{text} (add --align if long {noun}s have text but no word times):", command, "fix", "sh")
+    text = f"To keep up to {format_audio(repairable_seconds)} of that, repair the {noun}s and scan the result"
+    align = f" (add --align if long {noun}s have no word times)" * ("--align" not in command)
+    return Step(f"{text}{align}:", command, "fix", "sh")
 
 
-def broken_sentences(plan: Plan) -> list[str]:
-    return []
+def broken_sentences(plan: Plan, noun: str = "cut") -> list[str]:
+    """The cuts that would have decided every batch, had they been kept."""
+    sentences = []
+    for found in plan.dropped:
+        if found.kind not in ("long_with_little_text", "short_with_much_text", "cannot_fit") or not found.examples:
+            continue
+        worst = found.examples[0]
+        name, length, words = printable(worst.id), format_seconds(worst.seconds or 0), plural(worst.words, "word")
+        if found.kind == "cannot_fit":
+            slow = plan.corpus and next((f.ids for f in plan.corpus.findings if f.kind == "text_too_short"), ())
+            why = f" It has only {words}, so its text is probably incomplete." * (worst.id in (slow or ()))
+            sentences.append(f"{name} is {length} long, and does not fit even alone.{why}")
+            continue
+        is_long = found.kind == "long_with_little_text"
+        sizes = f"{length} long but has only {words}" if is_long else f"only {length} long but has {words}"
+        which = "it" if found.count == 1 else f"it and {found.count - 1:,} more like it"
+        cost = f"Keeping {which} would make every batch smaller."
+        if noun == "cut" and (limit := found.facts.get("max_duration_if_kept")):
+            cost = f"max_duration does not bound a batch that holds it, so keeping {which} would mean {limit}"
+            cost += f" instead of {plan.max_duration}." if plan.max_duration else "."
+            cost = cost if is_long else f"Keeping {which} would mean a max_duration of {limit}."
+        sentences.append(f"{name} is {sizes}. {cost}")
+    return sentences

@@ -23,7 +23,7 @@ def plan_in_use(plan: Plan, corpus: Corpus | None = None, notes: Sequence[str] =
     recommendation = Recommendation(
         state="confirmed" if plan.confirmed else "predicted",
         verdict=wording.plan_verdict(plan),
-        causes=(*wording.sharing_sentences(plan.budget), *left_out.broken_sentences(plan), batches, *notes),
+        causes=(*wording.sharing_sentences(plan.budget), *left_out.broken_sentences(plan, noun), batches, *notes),
         left_out=left_out.of_plan(plan, None, noun, corpus),
         notes=(
             *([wording.validation_sentence(plan, noun)] if plan.validation else []),

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import textwrap
 from collections.abc import Sequence
+from itertools import count
 
-from preflight.corpus.corpus import Corpus
+from preflight.corpus.corpus import Corpus, Source
 from preflight.corpus.faults import SUPERVISION_TOLERANCE_SECONDS as TOLERANCE
 from preflight.corpus.faults import Flag
 from preflight.memory.limits import ROUND_HALF_UP
@@ -18,7 +20,7 @@ from preflight.report.invocation import command_text
 from preflight.token_unit import CHARACTERS, TokenUnit
 
 WIDTH = 78
-FIXED_NAMES = {"cuts": "fixed{}.jsonl.gz"}  # for each format that preflight fix takes
+
 
 # What a cut must satisfy to be without each flag, in lhotse's terms.
 _FLAG_TESTS = {
@@ -55,7 +57,7 @@ def sampler_call(settings: SamplerSettings, variable: str = "cuts", name: str = 
 
 def filter_code(variable: str, keep: KeepRule, unit: TokenUnit) -> str:
     """A filter of lhotse cuts that keeps exactly what the rule keeps."""
-    name = "keep_dev_cut" if variable == "dev_cuts" else "keep_cut"
+    name = "keep_dev_cut" if variable.startswith(("dev", "valid")) else "keep_cut"
     lines = [_IMPORTS[kind] for kind in keep.also_drops if kind in _IMPORTS]
     lines.append(f"def {name}(c):")
     lines += [_FRAMES] * ("short_supervision" in keep.also_drops)
@@ -103,18 +105,32 @@ def fix_command(corpus: Corpus, plan: Plan, plan_path: str | None) -> str | None
         return fix_with(corpus, ["--plan", plan_path])
     words = ["--min-cut-seconds", repr(plan.min_cut_seconds), "--max-cut-seconds", repr(plan.max_cut_seconds)]
     words += ["--max-cut-tokens", str(plan.keep.max_cut_tokens)] if plan.keep.drops_by_tokens else []
+    words += ["--one-supervision"] * bool(
+        {"several_supervisions", "short_supervision"} & {f.kind for f in plan.dropped}
+    )
     return fix_with(corpus, words + (["--tokenizer", plan.token_unit.path] if plan.token_unit.path else []))
 
 
 def fix_with(corpus: Corpus, options: list[str]) -> str | None:
     """A command for each input. None if one of them is no file that ``preflight fix`` can take."""
     commands = []
-    for number, source in enumerate(corpus.sources, 1):
-        if source.format not in FIXED_NAMES or not os.path.exists(source.name):
+    for source in corpus.sources:
+        if source.format not in ("cuts", "nemo", "kaldi") or not os.path.exists(source.name):
             return None
-        output = FIXED_NAMES[source.format].format(f"-{number}" * (len(corpus.sources) > 1))
-        commands.append(command_text(["preflight", "fix", as_path(source.name), "-o", output, *options]))
+        align = ["--align"] * (source.format != "cuts" and corpus.has_text)  # only lhotse's cuts have word times
+        words = ["preflight", "fix", as_path(source.name), "-o", as_path(_fixed_name(source)), *options, *align]
+        commands.append(command_text(words))
     return "\n".join(commands)
+
+
+def _fixed_name(source: Source) -> str:
+    """Beside the input, so that relative paths to audio still hold, and never a file that is there."""
+    folder, name = os.path.split(os.path.normpath(source.name))
+    stem = re.sub(r"(\.(jsonl?|ya?ml|gz|idxpack))+$", "", name)
+    suffix = {"cuts": ".jsonl.gz", "nemo": ".json", "kaldi": ""}[source.format]
+    folder = folder if os.access(folder or ".", os.W_OK) else ""
+    paths = (os.path.join(folder, f"{stem}_fixed{number if number > 1 else ''}{suffix}") for number in count(1))
+    return next(path for path in paths if not os.path.exists(path))
 
 
 def sources_code(plan: Plan) -> str:

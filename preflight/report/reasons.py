@@ -7,7 +7,7 @@ from preflight.notes import Facts, Note
 from preflight.planning.nothing_fits import NoCutKept, OverBudget
 from preflight.units import format_audio, format_bytes, format_seconds, plural, printable
 
-# What was found, reading on from "12 cuts: ", and what to do. Chunk and Merge are the repairs of preflight fix.
+# What was found, reading on from "12 cuts: ", and what to do. Split and Merge are the repairs of preflight fix.
 FINDINGS = {
     "invalid_duration": (
         "duration is zero, negative, NaN or infinite{place}",
@@ -65,7 +65,7 @@ FINDINGS = {
         "Extract all features with one configuration; a batch cannot mix them.",
     ),
     "long_with_little_text": (
-        "longer than every sound cut ({seconds}), with too little text for the audio",
+        "very long, with too little text for the audio",
         "Keeping them would make every batch over a tenth smaller. To keep them all the same: --keep-broken-cuts.",
     ),
     "short_with_much_text": (
@@ -73,16 +73,16 @@ FINDINGS = {
         "Keeping them would make every batch over a tenth smaller. To keep them all the same: --keep-broken-cuts.",
     ),
     "below_min_cut_seconds": ("shorter than your {limit:g} s", "Merge"),
-    "above_max_cut_seconds": ("longer than your {limit:g} s", "Chunk"),
+    "above_max_cut_seconds": ("longer than your {limit:g} s", "Split"),
     "too_short_for_model": ("shorter than the {seconds} that the model needs", "Merge"),
-    "too_long_for_model": ("longer than the {seconds} that the model takes", "Chunk"),
-    "too_many_tokens": ("more than the {limit} tokens that the model takes", "Chunk"),
+    "too_long_for_model": ("longer than the {seconds} that the model takes", "Split"),
+    "too_many_tokens": ("more than the {limit} tokens that the model takes", "Split"),
     "too_few_frames": (
         "more tokens than the model has frames for, so the loss is infinite",
         "Drop them, or let preflight fix set them aside.",
     ),
-    "cannot_fit": ("cannot fit even alone{reach}", "Chunk"),
-    "past_length_limit": ("at least as long as a cut that cannot fit ({seconds})", "Chunk"),
+    "cannot_fit": ("cannot fit even alone{reach}", "Split"),
+    "past_length_limit": ("at least as long as a cut that cannot fit ({seconds})", "Split"),
 }
 
 NOTES = {

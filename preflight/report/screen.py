@@ -35,13 +35,9 @@ class Screen:
         self._console.print(shown)
 
     def paragraphs(self, paragraphs: Iterable[tuple[str, str]]) -> None:
-        """Pairs of a lead and a text; the lead ``code`` marks text to paste."""
-        styles = {"Safe:": "bold green", "Unsafe:": "bold red", "Stand-in:": "bold yellow"}
+        """Pairs of a lead and a text."""
         for lead, words in paragraphs:
-            if lead == "code":
-                self.lines(text.Line(row, "cyan") for row in words.split("\n"))
-            else:
-                self.paragraph(words, lead, styles.get(lead, "bold"), hang="  ")
+            self.paragraph(words, lead, hang="  ")
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         widths = [max(map(len, column)) for column in zip(header, *rows)]

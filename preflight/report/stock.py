@@ -16,6 +16,7 @@ from preflight.report.recommendation import Step
 
 EXPANDABLE_SEGMENTS = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 CANNOT_CHECKPOINT = "With lhotse 2, lhotse's own sampler would crash at the first checkpoint on this data."
+RESUME_WARNING = " Resume at the start of an epoch: a saved sampler state would restore the old limit."
 USE_LHOTSE_1 = Step("Install lhotse 1, whose samplers can be checkpointed:", "pip install 'lhotse<2'", language="sh")
 
 
@@ -31,6 +32,7 @@ class StockRun:
     dev_settings: SamplerSettings | None = None
     dev_keep: KeepRule | None = None
     is_mix: bool = False
+    current: SamplerSettings | None = None  # what the user has, if that was judged; their own filter then stays
 
     @staticmethod
     def of(plan: Plan, name: str) -> StockRun:
@@ -50,7 +52,7 @@ class StockRun:
     @property
     def holds_for(self) -> str:
         """lhotse estimates its buckets from the first cuts, so that flags depend on their order."""
-        if self.settings.sampler != "bucketing" or self.settings.duration_bins is not None:
+        if self.current or self.settings.sampler != "bucketing" or self.settings.duration_bins is not None:
             return ""
         return " (for CutSet.mux with seed 0)" if self.is_mix else " (for the cuts in this order)"
 
@@ -77,10 +79,14 @@ def steps(run: StockRun) -> list[Step]:
     found, unit = allocator_steps(run.budget), run.profile.token_unit
     rules = {"cuts": run.keep, "dev_cuts": run.dev_keep}
     if filters := [paste.filter_code(variable, keep, unit) for variable, keep in rules.items() if keep]:
-        found.append(Step("Filter the cuts with this, in place of your own filter:", "\n".join(filters), "filter"))
+        where = "after" if run.current else "in place of"
+        found.append(Step(f"Filter the cuts with this, {where} any filter of your own:", "\n".join(filters), "filter"))
     if run.name == "flags":
         flags = " ".join(f"{flag} {value}" for flag, value in paste.flag_values(run.settings).items())
-        return [*found, Step(f"Train with these flags{run.holds_for}:", flags, "flags", "sh")]
+        if run.current and run.dev_settings:
+            found.append(Step("Give the validation sampler:", f"max_duration={run.dev_settings.max_duration}"))
+        text = f"Train with these settings{run.holds_for}." + RESUME_WARNING * bool(run.current)
+        return [*found, Step(text, flags, "flags", "sh")] if run.settings != run.current else found
     calls = [paste.sampler_call(run.settings)]
     if run.dev_settings is not None:
         calls.append(paste.sampler_call(run.dev_settings, "dev_cuts", "dev_sampler"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import textwrap
 from collections.abc import Iterable
 
@@ -12,6 +13,7 @@ from preflight.integrations.icefall.command import Recipe, TrainCommand
 from preflight.integrations.icefall.script import OOM_CHECK, STATE, Place, Script
 from preflight.memory.profile import Profile
 from preflight.planning.keep import KeepRule
+from preflight.planning.plan import TighterLimits
 from preflight.report import paste, wording
 from preflight.report.advice import Advice, gain
 from preflight.report.invocation import Invocation
@@ -42,8 +44,9 @@ class RecipeAdvice(Advice):
             return causes
         if plan.flags is None:
             return [*causes, "No value of --max-duration is safe for these cuts, so let preflight choose the batches."]
-        if self._tail is not None:
-            why = self._tail
+        if tail := self._tail:
+            lengths = f"{tail.max_cut_seconds:g} s to {format_seconds(plan.max_cut_seconds)}"
+            why = f"lhotse can add any of the {tail.lost_cuts:,} cuts of {lengths} to a batch that is nearly full"
         elif any(note.kind == "dev_limits_max_duration" for note in plan.notes):
             why = "validation uses the same --max-duration, and the dev set has long cuts"
         elif plan.budget.world_size > 2:
@@ -53,14 +56,28 @@ class RecipeAdvice(Advice):
             )
         else:
             why = "one --max-duration must suit both the shortest and the longest cuts"
-        return [*causes, f"Flags alone give small batches here: {why}."]
+        return [*causes, f"Flags alone give {wording.audio_against(self.ranked[1], self.ranked[0])}: {why}."]
+
+    def alternative(self) -> Option | None:
+        """Where a tail of long cuts spoils the flags, splitting those cuts is what mends them."""
+        tail, corpus = self._tail, self.plan.corpus
+        if tail is None or corpus is None or self.ranked[0].name != "sampler" or self.cannot_checkpoint:
+            return super().alternative()
+        if (command := paste.fix_with(corpus, ["--max-cut-seconds", f"{tail.max_cut_seconds:g}"])) is None:
+            return super().alternative()
+        summary = (
+            f"To keep lhotse's sampler, split the cuts over {tail.max_cut_seconds:g} s. Flags then give about "
+            f"{tail.flags_audio_per_step_seconds or 0:,.0f} s of audio in each batch."
+        )
+        step = Step("Scan the result of this (add --align if the cuts have no word times):", command, "", "sh")
+        return Option("fix", "split cuts", (step,), summary=summary)
 
     @property
     def _is_weighted(self) -> bool:
         return self.plan.profile.model.loaders.sampler == "weighted"
 
     @property
-    def _tail(self) -> str | None:
+    def _tail(self) -> TighterLimits | None:
         """The few long cuts that hold the flags down, if there are such."""
         plan = self.plan
         audio = plan.flags.forecast.audio_per_step_seconds if plan.flags else 0.0
@@ -68,27 +85,28 @@ class RecipeAdvice(Advice):
             helps = (price.flags_audio_per_step_seconds or 0) > TAIL_GAIN * audio
             is_small = price.lost_seconds < TAIL_SHARE * plan.kept_seconds
             if helps and is_small and price.min_cut_seconds == plan.min_cut_seconds:
-                lengths = f"{price.max_cut_seconds:g} s to {format_seconds(plan.max_cut_seconds)}"
-                return f"lhotse can add one of the {price.lost_cuts:,} cuts of {lengths} to a batch that is nearly full"
+                return price
         return None
 
     @classmethod
     def stock_steps(cls, run: StockRun, invocation: Invocation) -> list[Step]:
         recipe, settings = _recipe_of(run.profile), run.settings
         script, command = Script(recipe.script), TrainCommand(recipe, run.budget, invocation)
-        edits = [
-            _filter_step(script, "train_dl", run.keep, run),
-            _filter_step(script, "valid_dl", run.dev_keep, run),
-        ]
-        values = paste.flag_values(settings)
+        if run.profile.setup is None and not script.is_recipe:
+            return super().stock_steps(run, invocation)
+        edits = [_filter_step(script, "train_dl", run.keep, run), _filter_step(script, "valid_dl", run.dev_keep, run)]
         if run.name == "flags":
+            loaders, values = run.profile.model.loaders, paste.flag_values(settings)
             flags = {flag: str(value) for flag, value in values.items() if flag in recipe.sampler_flags}
-            if lacking := [flag[2:].replace("-", "_") for flag in values if flag not in flags]:
-                code = ", ".join(f"{name}={getattr(settings, name)}" for name in lacking)
-                edits.append(Step("The recipe has no flag for this. In its data module, give the sampler:", code))
-            dev, own = run.dev_settings, run.profile.model.loaders.dev_max_duration
-            if dev is not None and own is not None and (dev.max_duration or own) < own:
-                text = "In the data module, give the validation sampler:"
+            now = structs.asdict(run.current) if run.current else loaders.defaults
+            names = [flag[2:].replace("-", "_") for flag in values if flag not in flags]
+            if lacking := [
+                f"{key}={getattr(settings, key)}" for key in names if getattr(settings, key) != now.get(key)
+            ]:
+                edits.append(Step("In the recipe's data module, give the training sampler:", ", ".join(lacking)))
+            dev, own = run.dev_settings, loaders.dev_max_duration
+            if dev is not None and (run.current or (own is not None and (dev.max_duration or own) < own)):
+                text = "In the recipe's data module, give the validation sampler:"
                 edits.append(Step(text, f"max_duration={dev.max_duration}"))
         else:
             flags = {}
@@ -99,6 +117,12 @@ class RecipeAdvice(Advice):
         train = command.text(flags | resume, with_allocator=True)
         name = "flags" if run.name == "flags" else ""
         return [*_last_line_first(edits), Step(f"Train{run.holds_for}{why}:", train, name, "sh")]
+
+    @classmethod
+    def planning_step(cls, scan: Invocation) -> Step:
+        if scan:
+            return Step("Get the edits for preflight's sampler:", scan.changed({}), "", "sh")
+        return Step("In place of preflight.icefall.check, call preflight.icefall.sampler, as in docs/icefall.md.")
 
     def sampler_option(self) -> Option:
         plan = self.plan
@@ -159,13 +183,15 @@ class RecipeAdvice(Advice):
 
 
 def _recipe_of(profile: Profile) -> Recipe:
-    assert profile.setup is not None
+    """A profile that was measured inside ``train.py`` has no setup: the recipe is the program that is running."""
+    if profile.setup is None:
+        return Recipe(script=sys.argv[0], flags=tuple(sys.argv[1:]), sampler_flags=("--max-duration",))
     return profile.setup.read(Recipe)
 
 
 def _filter_step(script: Script, loader: str, keep: KeepRule | None, run: StockRun) -> Step | None:
     """The recipe's own filter must go even where none is needed: the settings were chosen for all the cuts."""
-    old, is_dev = script.length_filter(loader), loader == "valid_dl"
+    old, is_dev = None if run.current else script.length_filter(loader), loader == "valid_dl"
     if keep is None:
         return None if is_dev else _deleting(script, old)
     place = old or script.before_loader(loader)

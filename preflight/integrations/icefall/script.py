@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -38,10 +37,14 @@ class Script:
         self.path = path
         try:
             self._tree = ast.parse(Path(path).read_bytes())
-        except (OSError, SyntaxError):
+        except (OSError, SyntaxError, ValueError):
             self._tree = ast.Module([], [])
         self._functions = {node.name: node for node in ast.walk(self._tree) if isinstance(node, ast.FunctionDef)}
         self._run = self._functions["run"].body if "run" in self._functions else []
+
+    @property
+    def is_recipe(self) -> bool:
+        return {"run", "compute_loss"} <= self._functions.keys()
 
     def default(self, flag: str) -> str | None:
         for call in _calls(self._tree):
@@ -121,6 +124,6 @@ def nearby_recipe() -> str | None:
     """The folder of a recipe in, under or beside the current one: Zipformer's if there is one."""
     for pattern in NEARBY:
         for path in sorted(Path().glob(pattern)):
-            if os.access(path, os.R_OK) and {"run", "compute_loss"} <= Script(str(path))._functions.keys():
+            if Script(str(path)).is_recipe:
                 return str(path.parent)
     return None

@@ -15,6 +15,7 @@ from preflight.corpus.lhotse_internals import parts_of
 from preflight.corpus.scanner import scan
 from preflight.errors import InputError, ProfileMismatch, UnsafeSettings
 from preflight.integrations.icefall import samplers
+from preflight.integrations.icefall.advice import RecipeAdvice
 from preflight.integrations.icefall.filtering import scan_for_verdict
 from preflight.integrations.icefall.steps import RecipeSteps
 from preflight.integrations.icefall.text import caching_words
@@ -90,7 +91,7 @@ def check(
     if flag is not None and settings.max_duration not in (None, flag):
         message = "The sampler's max_duration is %s, not the %s of --max-duration: a resume restores the checkpoint's."
         logger.warning(message, settings.max_duration, flag)
-    text = verdict_text.as_text(verdict)
+    text = verdict_text.as_text(verdict, RecipeAdvice)
     if not verdict.safe:
         logger.error("%s", text)
         raise UnsafeSettings(text)
