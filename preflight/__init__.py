@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from preflight.errors import ProfileMismatch as ProfileMismatch
     from preflight.errors import UnsafeSettings as UnsafeSettings
     from preflight.fixing import fix as fix
+    from preflight.fixing import fix_dataset as fix_dataset
     from preflight.memory.limits import FrameRule as FrameRule
     from preflight.memory.limits import Limits as Limits
     from preflight.memory.profile import Profile as Profile
@@ -37,7 +38,7 @@ _NAMES = {
     "corpus.corpus": "Corpus",
     "corpus.scanner": "scan",
     "errors": "InputError NothingFits PreflightError ProfileMismatch UnsafeSettings",
-    "fixing": "fix",
+    "fixing": "fix fix_dataset",
     "memory.limits": "FrameRule Limits",
     "memory.profile": "Profile",
     "memory.shape": "Shape",

@@ -7,7 +7,7 @@ _DEFAULT_MODEL = "default"  # --align without a name; the name itself lives besi
 
 @click.command("fix", short_help="Split long cuts and merge short ones, keeping every word.")
 @click.argument("manifest")
-@click.option("-o", "--output", required=True, metavar="OUT", help="The fixed manifest: NAME.jsonl or NAME.jsonl.gz.")
+@click.option("-o", "--output", required=True, metavar="OUT", help="The fixed manifest or Kaldi folder.")
 @click.option("--plan", metavar="FILE", help="Take the limits from a plan saved by scan --save-plan.")
 @click.option("--min-cut-seconds", type=float, metavar="A", help="Merge shorter cuts. Default: keep them.")
 @click.option("--max-cut-seconds", type=float, metavar="B", help="Split longer cuts.")
@@ -25,6 +25,16 @@ _DEFAULT_MODEL = "default"  # --align without a name; the name itself lives besi
 @click.option(
     "--max-gap-seconds", type=float, default=0.3, show_default=True, metavar="G", help="Merge only cuts this close."
 )
+@click.option(
+    "--one-supervision",
+    is_flag=True,
+    help="Give each cut one supervision, as long as the cut. Default: only if the plan's model needs that.",
+)
+@click.option("--copy-field", multiple=True, metavar="NAME", help="A text field that is true of every piece of a cut.")
+@click.option("--drop-field", multiple=True, metavar="NAME", help="A text field that new cuts may do without.")
+@click.option(
+    "--text-field", metavar="NAME", help="The key of the transcripts in a NeMo manifest. Default: as scan finds it."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the ledger as one JSON object.")
 def command(
     manifest: str,
@@ -37,16 +47,22 @@ def command(
     align: str | None,
     gpu: int | None,
     max_gap_seconds: float,
+    one_supervision: bool,
+    drop_field: tuple[str, ...],
+    copy_field: tuple[str, ...],
+    text_field: str | None,
     as_json: bool,
 ) -> None:
     """Split the long cuts of MANIFEST and merge its short ones, with every word in its place.
 
-    What cannot be repaired goes to NAME.set-aside.jsonl.gz beside OUT, each cut with its reason. No audio or
-    features are written, and MANIFEST is never changed.
+    MANIFEST is a lhotse or NeMo manifest, or a Kaldi folder, and OUT gets the same format. What cannot be repaired
+    goes to NAME.set-aside beside OUT, each cut with its reason. No audio or features are written, and MANIFEST is
+    never changed.
 
     \b
       preflight fix train.jsonl.gz -o fixed.jsonl.gz --plan plan.json
-      preflight fix train.jsonl.gz -o fixed.jsonl.gz --max-cut-seconds 20 --align
+      preflight fix train.json -o fixed.json --max-cut-seconds 20 --align
+      preflight fix data/train -o data/train_fixed --max-cut-seconds 20
     """
     from preflight.errors import InputError
     from preflight.fixing import fix
@@ -65,5 +81,9 @@ def command(
         align=True if align == _DEFAULT_MODEL else align,
         device="cpu" if gpu is None else f"cuda:{gpu}",
         max_gap_seconds=max_gap_seconds,
+        one_supervision=one_supervision,
+        drop_fields=drop_field,
+        copy_fields=copy_field,
+        text_field=text_field,
     )
     click.echo(fix_json(result) if as_json else fix_text(result))

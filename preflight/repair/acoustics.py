@@ -1,6 +1,9 @@
 """A Hugging Face CTC model, run over audio of any length a window at a time."""
 
+import logging
 import math
+import os
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,10 +11,13 @@ import numpy as np
 
 from preflight.errors import InputError
 from preflight.progress import ProgressBar
+from preflight.repair.audio import Audio
 from preflight.repair.spelling import Speller
+from preflight.units import printable
 
 Result = TypeVar("Result")
 
+DEFAULT_MODEL, DEFAULT_LICENCE = "MahmoudAshraf/mms-300m-1130-forced-aligner", "cc-by-nc-4.0"
 WINDOW_SECONDS, CONTEXT_SECONDS = 20.0, 1.5
 FLOOR = -20.0  # no single frame rules a path out
 
@@ -19,10 +25,12 @@ FLOOR = -20.0  # no single frame rules a path out
 class AcousticModel:
     def __init__(self, name: str, device: str) -> None:
         import torch
-        from transformers import AutoFeatureExtractor, AutoModelForCTC, AutoTokenizer, logging
+        from transformers import AutoFeatureExtractor, AutoModelForCTC, AutoTokenizer
+        from transformers import logging as their_logging
 
-        verbosity = logging.get_verbosity()
-        logging.set_verbosity_error()  # it warns of weights that only training uses
+        _name_licence(name)
+        verbosity = their_logging.get_verbosity()
+        their_logging.set_verbosity_error()  # it warns of weights that only training uses
         try:
             self._extractor = AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -36,7 +44,7 @@ class AcousticModel:
                 "such as facebook/wav2vec2-base-960h."
             ) from None
         finally:
-            logging.set_verbosity(verbosity)
+            their_logging.set_verbosity(verbosity)
         self._name, self._device = name, torch.device(device)
         self.sampling_rate: int = self._extractor.sampling_rate
         vocabulary = {token: n for token, n in tokenizer.get_vocab().items() if n < model.config.vocab_size}
@@ -51,7 +59,7 @@ class AcousticModel:
         self._model = self._guarded(lambda: model.float().eval().to(self._device))
 
     def scores(
-        self, read: Callable[[float, float, int], np.ndarray], start: float, end: float, ids: list[int], progress: bool
+        self, read: Audio, start: float, end: float, ids: list[int], progress: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """The time of each frame, and its scores: first for silence, then for ``ids``.
 
@@ -87,3 +95,25 @@ class AcousticModel:
             return function(*arguments)
         except torch.cuda.OutOfMemoryError:
             raise InputError(f"{self._device} has no room for {self._name}. Free it, or leave out --gpu.") from None
+
+
+def _name_licence(name: str) -> None:
+    """Before any weights are downloaded. A model's card is a small file of its own."""
+    from huggingface_hub import ModelCard
+
+    if os.path.exists(name):
+        return
+    licence = DEFAULT_LICENCE
+    try:
+        if name != DEFAULT_MODEL:
+            card = ModelCard.load(name).data
+            licence = str(card.get("license_name") or card.get("license"))
+    except Exception:  # no card, or no network; if the model is missing too, loading it says so
+        return
+    if re.search(r"(?i)\bnc\b|non.?commercial|research", licence):
+        logging.getLogger("preflight").warning(
+            "The alignment model %s has the licence %s, which forbids commercial use. If that rules it out, press "
+            "Ctrl-C and name another, such as --align facebook/wav2vec2-base-960h (English, Apache 2.0).",
+            name,
+            printable(licence.upper(), 80),
+        )

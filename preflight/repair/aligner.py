@@ -1,5 +1,6 @@
 """Word times for a long cut that has none, by forced alignment, and whether they can be trusted."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,13 +9,11 @@ import numpy as np
 from preflight.errors import InputError
 from preflight.extras import import_extra
 from preflight.repair.acoustics import AcousticModel
-from preflight.repair.audio import CutAudio
+from preflight.repair.audio import Audio
 from preflight.repair.ctc import best_path
 from preflight.repair.cuts import Fault, RawCut, Turn
 from preflight.repair.timings import Boundaries, Pause
 from preflight.repair.words import SENTENCE_END, Words
-
-DEFAULT_MODEL = "MahmoudAshraf/mms-300m-1130-forced-aligner"
 
 MIN_SECONDS, MAX_SECONDS = 0.5, 12 * 3600
 
@@ -59,16 +58,16 @@ class Aligner:
     def model(self) -> AcousticModel:
         return AcousticModel(self._name, self._device)
 
-    def __call__(self, cut: RawCut, turn: Turn) -> Boundaries:
+    def __call__(self, open_audio: Callable[[RawCut], Audio], cut: RawCut, turn: Turn) -> Boundaries:
         start, end = max(turn.start, 0.0), min(turn.end, cut.seconds)
         if not MIN_SECONDS <= end - start <= MAX_SECONDS:
             raise Fault("no_evidence", "unalignable_length", shortest=MIN_SECONDS, hours=MAX_SECONDS // 3600)
-        words, audio = Words(turn.text), CutAudio(cut)
+        words, audio = Words(turn.text), open_audio(cut)
         spellings = [self.model.speller.spell(word) for word in words.spellings()]
         ids = sorted({number for spelling in spellings for number in spelling})
         if 2 * sum(map(bool, spellings)) <= len(spellings):
             raise Fault("poor_alignment", "unspellable")
-        alignment = align_letters(spellings, ids, *self.model.scores(audio.read, start, end, ids, self._progress))
+        alignment = align_letters(spellings, ids, *self.model.scores(audio, start, end, ids, self._progress))
         if (agreement := alignment.heard[alignment.spelled].mean()) < MIN_AGREEMENT:
             raise Fault("poor_alignment", "agreement", share=float(agreement))
         doubtful = _doubtful_passages(alignment)

@@ -3,10 +3,36 @@
 import copy
 import math
 import os
+from collections.abc import Callable
+from typing import BinaryIO
 
 import numpy as np
 
 from preflight.repair.cuts import Fault, RawCut, leaves
+
+MAX_MISSING_SECONDS = 0.1  # at the end of a file, through a rounded duration
+
+Audio = Callable[[float, float, int], np.ndarray]  # one channel from a start to an end in the cut, at a sampling rate
+
+
+def read_file(
+    source: str | BinaryIO, offset: float, channel: int | None, start: float, end: float, sampling_rate: int
+) -> np.ndarray:
+    """The :data:`Audio` of a clip that begins ``offset`` seconds into a file."""
+    import soundfile
+
+    if isinstance(source, str) and not os.path.isfile(source):
+        raise Fault("audio_unreadable", "missing_file", path=source)
+    try:
+        with soundfile.SoundFile(source) as file:
+            file.seek(round((offset + start) * file.samplerate))
+            samples = file.read(round((end - start) * file.samplerate), "float32", always_2d=True)
+            if len(samples) < (end - start - MAX_MISSING_SECONDS) * file.samplerate:
+                raise Fault("audio_unreadable", "other_length", seconds=file.frames / file.samplerate)
+            chosen = samples.mean(axis=1) if channel is None else samples[:, channel]
+            return _resample(chosen, file.samplerate, sampling_rate)
+    except (RuntimeError, IndexError, TypeError) as error:
+        raise _unreadable(error) from None
 
 
 class CutAudio:
@@ -28,7 +54,6 @@ class CutAudio:
     def read(self, start: float, end: float, sampling_rate: int) -> np.ndarray:
         """One channel: the mean of the cut's."""
         from lhotse.audio.backend import LibsndfileBackend, get_current_audio_backend, set_current_audio_backend
-        from scipy.signal import resample_poly
 
         previous = get_current_audio_backend()
         set_current_audio_backend(LibsndfileBackend())  # lhotse's other backends pass the path through a shell
@@ -38,8 +63,14 @@ class CutAudio:
             raise _unreadable(error) from None
         finally:
             set_current_audio_backend(previous)
-        common = math.gcd(sampling_rate, self._cut.sampling_rate)
-        return resample_poly(samples, sampling_rate // common, self._cut.sampling_rate // common).astype(np.float32)
+        return _resample(samples, self._cut.sampling_rate, sampling_rate)
+
+
+def _resample(samples: np.ndarray, old_rate: int, new_rate: int) -> np.ndarray:
+    from scipy.signal import resample_poly
+
+    common = math.gcd(old_rate, new_rate)
+    return resample_poly(samples, new_rate // common, old_rate // common).astype(np.float32)
 
 
 def _require_local_files(value: object) -> None:

@@ -13,6 +13,7 @@ import msgspec
 
 from preflight.corpus.columns import is_valid
 from preflight.corpus.decoding import parse_line, to_cut
+from preflight.corpus.faults import SUPERVISION_TOLERANCE_SECONDS, faults_of
 from preflight.corpus.lines import BadLine
 from preflight.repair.words import count_words
 
@@ -96,10 +97,12 @@ class RawCut:
 
     def __init__(self, item: Item, line: int = 0) -> None:
         record = to_cut(item, line, set())
+        self.record, self.flags = record, faults_of(record)
         self.item, self.id, self.seconds = item, record.id, record.duration
         self.has_duration = bool(is_valid(self.seconds))
         self.is_plain = record.type not in ("MixedCut", "PaddingCut")
-        self.sample_step = 1 / (record.features.sampling_rate or record.recording.sampling_rate or 16000)
+        self.obstacle: Fault | None = None  # why its format can hold it only as it is
+        self.sample_step = 1 / (record.features.sampling_rate or record.recording.sampling_rate or 100)
         self.step = record.features.frame_shift or self.sample_step  # the grid on which it is best split
         self.turns: list[Turn] = []
         for number, (leaf, offset) in enumerate(leaves(item)):
@@ -114,6 +117,11 @@ class RawCut:
         self.spoken_seconds = min(sum([turn.seconds for turn in self.spoken]), self.seconds)
         # Where each of those starts in their texts joined by spaces, and where the next would.
         self.text_starts = [0, *accumulate([len(turn.text) + 1 for turn in self.spoken])]
+
+    def overshoot_seconds(self, turn: Turn) -> float:
+        """How far a supervision reaches outside the cut; 0 for as little as lhotse forgives."""
+        reach = math.inf if math.isnan(turn.seconds) else round(max(-turn.start, turn.end - self.seconds), DIGITS)
+        return reach if reach > SUPERVISION_TOLERANCE_SECONDS else 0.0
 
 
 def read_cut(line: bytes, number: int) -> RawCut:
@@ -132,7 +140,7 @@ def convert(value: object, kind: type[Record], line: int, cut: Item, cause: str 
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         cause = cause or str(error).replace("`", "").replace("$.", "")
-        raise BadLine(line, f"{cause}. Repair or remove the line.", str(cut.get("id"))) from None
+        raise BadLine(line, f"{cause}. Repair or remove the line.", str(cut["id"]) if "id" in cut else None) from None
 
 
 def _tiers(supervision: Item) -> dict[str, list[Row]]:
@@ -163,6 +171,10 @@ def custom_fields(item: Item) -> Item:
     return without(item.get("custom") or {}, NOTE_KEY)
 
 
+def with_fields(item: Item, fields: Item) -> Item:
+    return {**item, "custom": fields} if fields else without(item, "custom")
+
+
 def without(item: Item, *keys: str) -> Item:
     return {key: value for key, value in item.items() if key not in keys}
 
@@ -173,5 +185,8 @@ def derived_id(parent_id: object, label: str, *identity: object) -> str:
 
 
 def to_line(item: Item) -> bytes:
-    present = {key: value for key, value in item.items() if value is not None}  # lhotse refuses "features": null
-    return json.dumps(present, ensure_ascii=False).encode("utf-8", "backslashreplace")
+    return to_json({key: value for key, value in item.items() if value is not None})  # lhotse refuses "features": null
+
+
+def to_json(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode("utf-8", "backslashreplace")

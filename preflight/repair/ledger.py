@@ -8,7 +8,9 @@ from msgspec import Struct
 from preflight.corpus.findings import EXAMPLES
 from preflight.errors import PreflightError
 from preflight.planning.keep import KeepRule
-from preflight.repair.cuts import Fault, Item, RawCut, custom_fields, leaves, to_line, with_note
+from preflight.repair.cuts import Fault, Item, RawCut, custom_fields, leaves, with_note
+from preflight.repair.fields import PROSE_WORDS, is_manifest
+from preflight.repair.words import count_words
 
 SECONDS_TOLERANCE = 1e-3  # for each cut made; lhotse rounds the tracks of a mix to samples
 MAX_FIELD_NAMES = 20
@@ -40,21 +42,22 @@ def tally(*cuts: RawCut) -> Tally:
     return Tally(len(cuts), sum([c.seconds for c in cuts if c.has_duration], 0.0), sum([c.words for c in cuts]))
 
 
+Made = list[tuple[RawCut, Item]]  # each cut with its note, which holds a fault if the cut is set aside
+
+
 class Replacement:
-    """What takes the place of one cut, or of several that were merged. ``action`` is a key of the ledger's changes.
+    """What takes the place of one cut, or of several that were merged. ``action`` is a key of the ledger's changes."""
 
-    Each cut that is made comes with its note, which holds a ``fault`` if the cut is set aside.
-    """
-
-    def __init__(self, action: str, parents: list[RawCut], made: list[tuple[RawCut, Item]], gap: float = 0.0) -> None:
-        _require_balance(parents, [cut for cut, _ in made], gap)
+    def __init__(self, action: str, parents: list[RawCut], made: Made, gap: float = 0.0, resized: float = 0.0) -> None:
+        _require_balance(parents, [cut for cut, _ in made], gap + resized)
         kept = [(cut, note) for cut, note in made if "fault" not in note]
-        self.action, self.gap_seconds = action, gap
+        self.action, self.gap_seconds, self.resized_seconds = action, gap, resized
         self.taken, self.kept = tally(*parents), tally(*[cut for cut, _ in kept])
-        self.kept_lines = [to_line(with_note(cut.item, **note)) for cut, note in kept]
+        self.kept_items = [with_note(cut.item, **note) for cut, note in kept]
         self.aside = [(cut, note) for cut, note in made if "fault" in note]
         self.sources = {note["split_by"] for _, note in kept if "split_by" in note}
-        self.copied_fields = _custom_names(parents[0]) if action == "split" else set()
+        is_divided = action == "split" and kept and kept[0][0].text != parents[0].text
+        self.copied_fields = {name for name, _ in _prose(parents[0]) & _prose(kept[0][0])} if is_divided else set()
 
 
 def _require_balance(parents: list[RawCut], made: list[RawCut], gap_seconds: float) -> None:
@@ -73,11 +76,11 @@ def set_aside(cut: RawCut, fault: Fault) -> Replacement:
     return Replacement("set_aside", [cut], [(cut, {"fault": fault})])
 
 
-def _custom_names(cut: RawCut) -> set[str]:
-    """The custom fields that hold text or lists, which may describe the whole cut and no piece of it."""
+def _prose(cut: RawCut) -> set[tuple[str, str]]:
+    """The custom fields that hold several words, each with its value."""
     owners = [*[leaf for leaf, _ in leaves(cut.item)], *[turn.item for turn in cut.turns]]
-    fields = [field for owner in owners for field in custom_fields(owner).items()]
-    return {name for name, value in fields if isinstance(value, list) or (isinstance(value, str) and len(value) > 30)}
+    fields = [field for owner in owners for field in custom_fields(owner).items() if not is_manifest(field[1])]
+    return {(name, str(value)) for name, value in fields if count_words(str(value)) >= PROSE_WORDS}
 
 
 class Change(Struct, frozen=True):
@@ -92,7 +95,7 @@ class Reason(Struct, frozen=True):
 
 
 class FixResult(Struct, frozen=True, kw_only=True):
-    """What :func:`preflight.fix` did. ``read`` plus ``gap_seconds`` equals ``written`` plus ``set_aside``."""
+    """What :func:`preflight.fix` did. ``read`` plus the seconds added equals ``written`` plus ``set_aside``."""
 
     output_path: str
     set_aside_path: str
@@ -101,6 +104,7 @@ class FixResult(Struct, frozen=True, kw_only=True):
     written: Tally
     set_aside: Tally
     gap_seconds: float  # the pauses between merged cuts, which no input cut held
+    resized_seconds: float  # by which cuts grew to hold their supervisions, less what lay past their audio
     unchanged: Tally
     split: Change
     merged: Change
@@ -117,24 +121,25 @@ class Ledger:
         self._reasons: dict[str, Reason] = {}
         self._sources: Counter[str] = Counter()
         self._copied: set[str] = set()
-        self._gap_seconds = 0.0
+        self._gap_seconds = self._resized_seconds = 0.0
 
-    def record(self, replacement: Replacement) -> list[bytes]:
-        """Enter a replacement, and return the lines that it sets aside."""
+    def record(self, replacement: Replacement) -> list[Item]:
+        """Enter a replacement, and return the cuts that it sets aside."""
         change = self._changes[replacement.action]
         self._changes[replacement.action] = Change(change.before + replacement.taken, change.after + replacement.kept)
         self._gap_seconds += replacement.gap_seconds
+        self._resized_seconds += replacement.resized_seconds
         if source := next((name for name in SPLIT_SOURCES if name in replacement.sources), None):
             self._sources[source] += 1
         if len(self._copied) < MAX_FIELD_NAMES:
             self._copied |= replacement.copied_fields
-        lines = []
+        items = []
         for cut, note in replacement.aside:
             name, detail = note["fault"].reason, self._describe(note.pop("fault"))
             known = self._reasons.get(name) or Reason(name, Tally(), ())
             self._reasons[name] = Reason(name, known.size + tally(cut), (*known.examples, (cut.id, detail))[:EXAMPLES])
-            lines.append(to_line(with_note(cut.item, **note, reason=name, detail=detail)))
-        return lines
+            items.append(with_note(cut.item, **note, reason=name, detail=detail))
+        return items
 
     def close(self, keep: KeepRule, paths: tuple[str, str], lines: tuple[int, int]) -> FixResult:
         """The result, if the account agrees with itself and with the number of lines in each file."""
@@ -143,12 +148,12 @@ class Ledger:
         unchanged = unchanged if unchanged.cuts else Tally(words=unchanged.words)  # no seconds left over from rounding
         written = sum([change.after for change in changes.values()], unchanged)
         aside = sum([reason.size for reason in self._reasons.values()], Tally())
-        lost = self._read - written - aside
+        lost = self._read + Tally(seconds=self._gap_seconds + self._resized_seconds) - written - aside
         if (written.cuts, aside.cuts) != lines:
             raise Unbalanced(f"it has {written.cuts} cuts out and {aside.cuts} set aside, and the files have {lines}")
         made = written.cuts - unchanged.cuts + aside.cuts
-        if lost.words or abs(lost.seconds + self._gap_seconds) > SECONDS_TOLERANCE * (made + 1):
-            raise Unbalanced(f"{lost.words} words and {lost.seconds + self._gap_seconds:.3f} s are unaccounted for")
+        if lost.words or abs(lost.seconds) > SECONDS_TOLERANCE * (made + 1):
+            raise Unbalanced(f"{lost.words} words and {lost.seconds:.3f} s are unaccounted for")
         return FixResult(
             output_path=paths[0],
             set_aside_path=paths[1],
@@ -157,6 +162,7 @@ class Ledger:
             written=written,
             set_aside=aside,
             gap_seconds=self._gap_seconds,
+            resized_seconds=self._resized_seconds,
             unchanged=unchanged,
             split=changes["split"],
             merged=changes["merged"],

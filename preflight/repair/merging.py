@@ -1,11 +1,13 @@
 """Joining short cuts with their neighbours, into one cut with one supervision."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 
-from preflight.repair.cuts import DIGITS, Item, RawCut, Row, custom_fields, derived_id, without
-from preflight.repair.ledger import Replacement
+from preflight.repair import edges, fields
+from preflight.repair.cuts import DIGITS, Item, RawCut, Row, custom_fields, derived_id, with_fields, without
+from preflight.repair.ledger import Made, Replacement
 from preflight.repair.rules import MERGEABLE_SECONDS, Rules
 from preflight.repair.words import join_texts
 
@@ -23,25 +25,47 @@ ALONE_COST, GOOD_CUT_COST, GAP_COST_PER_SECOND, SECOND_COST = 100.0, 1.0, 1.0, 0
 
 class _Member:
     def __init__(self, row: int, cut: RawCut, rules: Rules) -> None:
+        fitted = edges.fit(cut, rules)
+        cut = fitted if fitted.seconds == cut.seconds else cut
         self.row, self.cut = row, cut
         self.start = cut.item.get("start", 0)
         self.end = self.start + cut.seconds
         fault = rules.fault(cut)
+        fault = None if fault and fault.reason == "short_supervision" else fault  # a merged one spans its cut
         self.is_short = fault is not None
         usable = fault is None or (
             fault.reason in ("no_neighbour", "too_many_tokens")
-            and rules.is_short(cut.seconds, *rules.size(cut.text))
+            and rules.is_short(rules.traits(cut))
             and not rules.mismatch(cut.spoken_seconds, cut.text)
         )
         # A full-span supervision must not claim audio that the cut's own supervision leaves out.
         is_covered = all(cut.seconds - turn.seconds <= MERGEABLE_SECONDS for turn in cut.turns)
-        self.can_merge = usable and cut.is_plain and len(cut.turns) <= 1 and is_covered
+        self.can_merge = usable and cut.is_plain and not cut.obstacle and len(cut.turns) <= 1 and is_covered
+
+
+_Merged = tuple[list[_Member], RawCut, Item]  # the members, the cut made of them, and its note
 
 
 def merge_all(
     links: dict[int, int], load: Callable[[int], RawCut], rules: Rules
 ) -> Iterator[tuple[list[int], Replacement]]:
     """The rows of each group worth merging, and the cut that replaces them."""
+    for group, merged, note in _merge_linked(links, load, rules):
+        gaps = sum([b.start - a.end for a, b in zip(group, group[1:])]) if merged.is_plain else 0.0
+        yield [m.row for m in group], Replacement("merged", [m.cut for m in group], [(merged, note)], gaps)
+
+
+def merge_pieces(pieces: Made, rules: Rules) -> Made:
+    """The consecutive pieces of one cut, with those that are too short merged again."""
+    result = dict(enumerate(pieces))
+    for group, merged, note in _merge_linked({n - 1: n for n in range(1, len(pieces))}, lambda n: pieces[n][0], rules):
+        result[group[0].row] = merged, {**without(note, "parents"), "split_by": "supervisions"}
+        for member in group[1:]:
+            del result[member.row]
+    return list(result.values())
+
+
+def _merge_linked(links: dict[int, int], load: Callable[[int], RawCut], rules: Rules) -> Iterator[_Merged]:
     seen: set[int] = set()
     for row in sorted(links.keys() - links.values()):
         run: list[_Member] = []
@@ -49,7 +73,7 @@ def merge_all(
         while next_row is not None and next_row not in seen:
             seen.add(next_row)
             member = _Member(next_row, load(next_row), rules)
-            if run and not _can_follow(run[-1], member):
+            if run and not _can_follow(run[-1], member, rules):
                 yield from _merge_run(run, rules)
                 run = []
             run.append(member)
@@ -57,7 +81,7 @@ def merge_all(
         yield from _merge_run(run, rules)
 
 
-def _can_follow(first: _Member, second: _Member) -> bool:
+def _can_follow(first: _Member, second: _Member, rules: Rules) -> bool:
     if not (first.can_merge and second.can_merge and (first.is_short or second.is_short)):
         return False
     a, b = first.cut, second.cut
@@ -65,17 +89,14 @@ def _can_follow(first: _Member, second: _Member) -> bool:
         return False
     if len(a.turns) != len(b.turns) or len(a.spoken) != len(b.spoken):
         return False
-    owners = [(a.item, b.item)]
     for x, y in zip(a.turns, b.turns):
         if any(x.item.get(key) != y.item.get(key) for key in ("speaker", "language", "channel", "recording_id")):
             return False
-        owners.append((x.item, y.item))
-    for x_item, y_item in owners:
-        ours, theirs = custom_fields(x_item), custom_fields(y_item)
-        differing = [(ours.get(k), theirs.get(k)) for k in ours.keys() | theirs.keys() if ours.get(k) != theirs.get(k)]
-        # Without text, custom fields are the labels. An array or a recording cannot be joined.
-        if (differing and not a.spoken) or any(_is_manifest(value) for pair in differing for value in pair):
-            return False
+    try:
+        for owners in [(a.item, b.item), *[(x.item, y.item) for x, y in zip(a.turns, b.turns)]]:
+            _join_fields(owners, [first, second], rules)
+    except fields.Unjoinable:
+        return False
     ours, theirs = a.item.get("features") or {}, b.item.get("features") or {}
     if ours == theirs:
         return True
@@ -83,11 +104,7 @@ def _can_follow(first: _Member, second: _Member) -> bool:
     return same_format and ours.get("type") in JOINABLE_FEATURES and not isinstance(a.item.get("channel"), list)
 
 
-def _is_manifest(value: object) -> bool:
-    return isinstance(value, dict) and bool({"array", "storage_type", "sources"} & value.keys())
-
-
-def _merge_run(run: list[_Member], rules: Rules) -> Iterator[tuple[list[int], Replacement]]:
+def _merge_run(run: list[_Member], rules: Rules) -> Iterator[_Merged]:
     """Divide a run of neighbours so as to save the most short cuts, and then to touch the fewest good ones."""
     enough = 3 * max(rules.keep.min_cut_seconds, MERGEABLE_SECONDS if rules.keep.frames else 0)
     best: list[tuple[float, int]] = [(0.0, 0)]  # for the first n members: the cost, and where the last group starts
@@ -108,8 +125,9 @@ def _merge_run(run: list[_Member], rules: Rules) -> Iterator[tuple[list[int], Re
     end = len(run)
     while end:
         start = best[end][1]
-        if end - start > 1 and (replacement := _merge(run[start:end], rules)):
-            yield [member.row for member in run[start:end]], replacement
+        with suppress(fields.Unjoinable):  # each pair could be joined, but not all of them at once
+            if end - start > 1 and (merged := _merge(run[start:end], rules)):
+                yield merged
         end = start
 
 
@@ -123,13 +141,18 @@ def _seconds(group: list[_Member]) -> float:
     return round(math.fsum([member.cut.seconds for member in group]), DIGITS)
 
 
-def _merge(group: list[_Member], rules: Rules) -> Replacement | None:
+def _merge(group: list[_Member], rules: Rules) -> _Merged | None:
     cuts = [member.cut for member in group]
     first, seconds, ids = cuts[0].item, _seconds(group), [cut.id for cut in cuts]
     label = f"merged{len(group)}"
     note: Item = {"parents": ids}
-    head = {**first, "supervisions": []}
-    _share_custom(head, [cut.item for cut in cuts], note, "cut_custom")
+
+    def with_joined_fields(target: Item, owners: list[Item], name: str) -> Item:
+        joined, own = _join_fields(owners, group, rules)
+        note.update({name: own} if any(own) else {})
+        return with_fields(target, joined)
+
+    head = with_joined_fields({**first, "supervisions": []}, [cut.item for cut in cuts], "cut_custom")
     offsets = [0.0, *accumulate([cut.seconds for cut in cuts[:-1]])]
     if spans_gaps := _shares_features(group):
         offsets = [member.start - group[0].start for member in group]
@@ -141,8 +164,7 @@ def _merge(group: list[_Member], rules: Rules) -> Replacement | None:
         supervision.pop("alignment", None)
         if tiers := _join_tiers(cuts, [group[0].start + offset for offset in offsets]):
             supervision["alignment"] = tiers
-        _share_custom(supervision, parts, note, "supervision_custom")
-        head["supervisions"] = [supervision]
+        head["supervisions"] = [with_joined_fields(supervision, parts, "supervision_custom")]
 
     merged_id = derived_id(ids[0], label, ids)
     if spans_gaps:
@@ -155,22 +177,13 @@ def _merge(group: list[_Member], rules: Rules) -> Replacement | None:
         ]
         item = {"id": merged_id, "tracks": tracks, "type": "MixedCut"}
     merged = RawCut(item)
-    if rules.fault(merged):
-        return None
-    gaps = sum([second.start - first.end for first, second in zip(group, group[1:])]) if spans_gaps else 0.0
-    return Replacement("merged", cuts, [(merged, note)], gaps)
+    return None if rules.fault(merged) else (group, merged, note)
 
 
-def _share_custom(target: Item, members: list[Item], note: Item, name: str) -> None:
-    """Custom fields on which the members agree stay. The others, true of one member only, move to the note."""
-    customs = list(map(custom_fields, members))
-    common = {key: value for key, value in customs[0].items() if all(key in c and c[key] == value for c in customs)}
-    target.pop("custom", None)
-    if common:
-        target["custom"] = common
-    own = [{key: value for key, value in custom.items() if key not in common} for custom in customs]
-    if any(own):
-        note[name] = own
+def _join_fields(owners: Sequence[Item], group: list[_Member], rules: Rules) -> tuple[Item, list[Item]]:
+    extents = [fields.Extent(member.start, member.cut.seconds, member.cut.text) for member in group]
+    merged = fields.Extent(group[0].start, _seconds(group), join_texts([extent.text for extent in extents]))
+    return fields.join(list(map(custom_fields, owners)), extents, merged, rules.choices)
 
 
 def _join_tiers(cuts: list[RawCut], starts: list[float]) -> dict[str, list[Row]]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import msgspec
 import numpy as np
+from numpy.typing import ArrayLike
 
 from preflight.corpus.decoding import parse_line
 from preflight.repair.cuts import convert
@@ -52,7 +53,18 @@ def locate(lines: Iterable[tuple[int, bytes]]) -> np.ndarray:
             rows.append((number, hash((cut.recording.id, cut.channel)) >> 11, cut.start, cut.start + cut.duration))
         else:
             rows += _places(cut, number)
-    places = np.array(rows, PLACE)
+    return _usable(np.array(rows, PLACE))
+
+
+def places_of(lines: Sequence[int], tracks: Sequence[Hashable], starts: ArrayLike, seconds: ArrayLike) -> np.ndarray:
+    """The same for clips, each of which is on one track."""
+    places = np.empty(len(lines), PLACE)
+    places["line"], places["track"] = lines, np.fromiter(map(hash, zip(tracks)), np.int64, len(lines)) >> 11
+    places["start"], places["end"] = starts, np.add(starts, seconds)
+    return _usable(places)
+
+
+def _usable(places: np.ndarray) -> np.ndarray:
     return places[np.isfinite(places["end"]) & (places["end"] > places["start"])]
 
 

@@ -1,17 +1,14 @@
 """The input as JSON lines that can be read several times."""
 
-from __future__ import annotations
-
 import codecs
 import os
-import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,22 +18,12 @@ from preflight.corpus.inputs import Input
 from preflight.corpus.lhotse_internals import manifests_under
 from preflight.corpus.lines import STDIN, BadLine, LineFile
 from preflight.corpus.scanner import PARALLEL_BYTES
-from preflight.corpus.sources import format_of
 from preflight.corpus.tokenizers import Tokenizer
 from preflight.corpus.workers import Task, run_in_order
 from preflight.errors import InputError
-from preflight.files import PathLike
 from preflight.progress import ProgressBar
 from preflight.repair.cuts import Item, to_line
-
-if TYPE_CHECKING:
-    from lhotse.cut import Cut
-
-SHAR_REFUSAL = (
-    "this is Shar data, whose cuts are paired with their audio and features by position, so splitting or removing "
-    "cuts would break it. Fix the manifest that it was exported from, and export again."
-)
-_NOT_CUTS = "not a manifest of lhotse cuts, which is all that fix repairs. Make cuts with CutSet.from_manifests."
+from preflight.repair.formats.cuts import refuse_shar
 
 
 @dataclass
@@ -62,23 +49,18 @@ class Block:
 class Manifest:
     """Files of JSON lines are read in place. Anything else is first copied to a temporary file as such."""
 
-    def __init__(self, source: PathLike | Iterable[Cut], stack: ExitStack, tokenizer: Tokenizer, progress: bool):
-        self._stack, self._tokenizer, self._progress = stack, tokenizer, progress
-        if isinstance(source, str | os.PathLike):
-            self.name = "stdin" if source == STDIN else os.fspath(source)
-            if not (given := Input(source)).is_pipe and format_of(given) != "cuts":
-                raise InputError(f"{self.name}: {_NOT_CUTS}")
-            self._paths = manifest_paths(os.fspath(source))
-        elif isinstance(source, Iterable):
-            self.name, self._cuts, self._paths = "CutSet", source, cutsets.backing_files(source) or []
-        else:
-            raise InputError(f"Cannot fix a {type(source).__name__}. Pass a manifest's path or a CutSet.")
-        self.origins = self._paths or manifests_under(source)  # never to be overwritten
+    def __init__(self, given: Input, stack: ExitStack, tokenizer: Tokenizer, progress: bool) -> None:
+        self._given, self._stack, self._tokenizer, self._progress = given, stack, tokenizer, progress
+        self.name = given.name
+        self._paths = manifest_paths(given.path) if given.path else cutsets.backing_files(given.source) or []
+        self.origins = self._paths or manifests_under(given.source)  # never to be overwritten
         for path in self._paths:
-            _refuse_shar(Path(path))
+            refuse_shar(Path(path))
 
     def open(self) -> None:
-        self._files = [self._as_lines(path) for path in self._paths] or [self._copy("CutSet", _cut_lines(self._cuts))]
+        self._files = [self._as_lines(path) for path in self._paths] or [
+            self._copy("CutSet", _cut_lines(self._given.source))
+        ]
         self._stamps = self._stamp()
 
     def map(self, title: str, task_for: Callable[[Block], Task], parallel: bool = True) -> Iterator[tuple[Block, Any]]:
@@ -112,7 +94,7 @@ class Manifest:
 
     def _as_lines(self, path: str) -> tuple[str, str]:
         """A name for messages, and a path."""
-        with LineFile(path) as file:
+        with self._given.open() if path == self._given.path else LineFile(path) as file:
             try:
                 if file.syntax != ".jsonl":
                     return self._copy(file.name, _item_lines(decoding.items(file)))
@@ -140,15 +122,6 @@ def split_lines(data: bytes | memoryview) -> list[bytes]:
     return [line.removeprefix(codecs.BOM_UTF8) for line in lines] if codecs.BOM_UTF8[:1] in data else lines
 
 
-def _refuse_shar(path: Path) -> None:
-    """A shard of cuts has a shard of another field beside it: a tar file, or lines that name their cuts."""
-    shard = re.fullmatch(r"cuts\.(\d{6,})\.jsonl(\.gz)?", path.name)
-    for other in filter(Path.is_file, path.parent.glob(f"*.{shard[1]}.*")) if shard else ():
-        with LineFile(str(other)) as file:
-            if other.suffix == ".tar" or file.head.startswith(b'{"cut_id"'):
-                raise InputError(f"{path}: {SHAR_REFUSAL}")
-
-
 def _item_lines(items: Iterable[tuple[int, Item]]) -> Iterator[bytes]:
     """Blank lines keep each cut at the line number that it had, for messages."""
     written = 0
@@ -162,7 +135,9 @@ def _item_lines(items: Iterable[tuple[int, Item]]) -> Iterator[bytes]:
             raise BadLine(line, f"{error}. Quote the value.", str(item["id"])) from None
 
 
-def _cut_lines(cuts: Iterable[Cut]) -> Iterator[bytes]:
+def _cut_lines(cuts: object) -> Iterator[bytes]:
+    if not isinstance(cuts, Iterable):
+        raise InputError(f"Cannot fix a {type(cuts).__name__}. Pass a manifest's path or a CutSet.")
     cutsets.require_finite(cuts)
     for cut in cuts:
         if not cutsets.is_cut(cut):

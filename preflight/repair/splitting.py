@@ -5,13 +5,15 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 
+from preflight.corpus.faults import Flag
 from preflight.errors import InputError
-from preflight.repair.cuts import DIGITS, ROUNDING_SECONDS, Fault, Item, RawCut, Turn
-from preflight.repair.ledger import Replacement, set_aside
+from preflight.repair import edges
+from preflight.repair.cuts import DIGITS, ROUNDING_SECONDS, Fault, RawCut, Turn
+from preflight.repair.ledger import Made
 from preflight.repair.partition import Point, Span, partition
-from preflight.repair.pieces import build_pieces
+from preflight.repair.pieces import Pieces
 from preflight.repair.rules import Rules
-from preflight.repair.timings import Boundaries, from_timings
+from preflight.repair.timings import WORD_TIERS, Boundaries, from_timings
 from preflight.units import format_seconds
 
 Align = Callable[[RawCut, Turn], Boundaries]  # or it raises a Fault
@@ -26,11 +28,11 @@ MAX_WINDOWS = 1_000_000
 SALVAGE_MIN_PIECES, SALVAGE_MAX_LOSS = 4, 0.25
 
 
-def split(cut: RawCut, rules: Rules, align: Align | None) -> Replacement:
+def split(cut: RawCut, rules: Rules, align: Align | None) -> Made:
     try:
         return _Splitter(cut, rules).run(align)
     except Fault as fault:
-        return set_aside(cut, fault)
+        return [(cut, {"fault": fault})]
 
 
 class _Splitter:
@@ -39,28 +41,35 @@ class _Splitter:
         self.text = " ".join([turn.text for turn in cut.spoken])
         self.boundaries: dict[int, Boundaries] = {}
         self.faults: dict[int, Fault] = {}
+        self.pieces = Pieces(cut, rules.choices)
+        self.obstacles: dict[Point, str] = {}
         self.long = {n for n, turn in enumerate(cut.spoken) if rules.is_long(turn.seconds, rules.size(turn.text)[0])}
 
-    def run(self, align: Align | None) -> Replacement:
+    def run(self, align: Align | None) -> Made:
         spans = self._spans(align) if self.cut.spoken else _windows(self.cut, self.rules)
+        for span in () if self.cut.spoken else spans[1:]:
+            if name := self.pieces.obstacle(span.first):
+                raise Fault("undividable_text", "field", name=name)
         if not any(span.kept for span in spans):
             raise self._fault(spans[0], self.cut)
-        made = []
-        for span, piece in zip(spans, map(RawCut, build_pieces(self.cut, spans))):
+        made: Made = []
+        for span, piece in zip(spans, map(RawCut, self.pieces.build(spans))):
+            piece = edges.fit(piece, self.rules) if span.kept and not piece.flags & Flag.PAST_SOURCE else piece
             fault = self.rules.fault(piece) if span.kept else self._fault(span, piece)
-            note: Item = {"fault": fault} if fault else {"split_by": self._source(span)}
-            made.append((piece, {"parents": [self.cut.id], **note}))
-        return Replacement("split", [self.cut], made)
+            made.append((piece, {"fault": fault} if fault else {"split_by": self._source(span)}))
+        return made
 
     def _spans(self, align: Align | None) -> list[Span]:
-        for number in self.long:
+        blocked = {number: name for number in self.long if (name := self.pieces.blocks_all(number))}
+        self.faults |= {number: Fault("undividable_text", "field", name=name) for number, name in blocked.items()}
+        for number in self.long.difference(blocked):
             turn = self.cut.spoken[number]
             if mismatch := self.rules.mismatch(turn.seconds, turn.text):
                 self.faults[number] = mismatch
             if not mismatch or mismatch.reason == "text_too_long":  # word times prove that fast speech is real
                 self.boundaries[number] = from_timings(turn)
         spans = self._choose()
-        if align and (troubled := sorted(self.long & self._lost_seconds(spans).keys())):
+        if align and (troubled := sorted(self.long.difference(blocked) & self._lost_seconds(spans).keys())):
             for number in troubled:
                 try:
                     self.boundaries[number] = align(self.cut, self.cut.spoken[number])
@@ -91,7 +100,9 @@ class _Splitter:
     def _partition(self, tight: bool) -> list[Span]:
         points = [Point(0.0, 0)]
         for point in sorted(self._points(tight)):
-            if points[-1].time < point.time < self.cut.seconds - 1e-4 and point.position >= points[-1].position:
+            if name := self.pieces.obstacle(point):
+                self.obstacles[point] = name
+            elif points[-1].time < point.time < self.cut.seconds - 1e-4 and point.position >= points[-1].position:
                 points.append(point)
         points.append(Point(self.cut.seconds, len(self.text)))
         doubtful = [passage for found in self.boundaries.values() for passage in found.doubtful]
@@ -166,6 +177,9 @@ class _Splitter:
             return Fault("no_text", "length", seconds=seconds)
         if known := [self.faults[number] for number in numbers if number in self.faults]:
             return known[0]
+        inside = [name for point, name in self.obstacles.items() if span.first.time < point.time < span.last.time]
+        if inside and set(inside).isdisjoint(WORD_TIERS):
+            return Fault("undividable_text", "field", name=inside[0])
         if self.rules.keep.frames and not self.rules.keep.frames.allows(seconds, tokens, repeats):
             return Fault("too_many_tokens", "size", seconds=seconds, tokens=tokens)
         if self.long.isdisjoint(numbers) and self.rules.is_long(seconds, tokens):  # word times would not help

@@ -1,82 +1,70 @@
-"""The first pass: how much there is, and which lines need a closer look."""
+"""The first look at all cuts, as columns: how much there is, and which need a closer look."""
 
-import re
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from preflight.corpus.columns import is_valid, to_chunk
-from preflight.corpus.decoding import decode_lines
-from preflight.corpus.faults import Flag
-from preflight.corpus.lines import BadLine
-from preflight.corpus.records import Cut
-from preflight.corpus.tokenizers import Tokenizer
-from preflight.corpus.workers import Task
-from preflight.errors import InputError
+from preflight.corpus.columns import Chunk, is_valid
+from preflight.corpus.corpus import Corpus
+from preflight.planning.faults import Traits
 from preflight.repair.ledger import Tally
-from preflight.repair.neighbours import locate
-from preflight.repair.reading import SHAR_REFUSAL, Manifest, split_lines
-from preflight.repair.rules import Rules, is_impossibly_fast, is_sparse
+from preflight.repair.rules import Rules
 from preflight.repair.words import count_words
 
-_SHAR = re.compile(rb'"shar"(?:(?<=type": "shar")|(?<=type":"shar"))')
 _RATE_SHIFT = 15  # of a float32's bits: what is left sorts rates into bins 0.4% wide
 
 
-class Survey(NamedTuple):
-    size: Tally
-    suspects: np.ndarray  # rows, which count blank lines too
-    short_places: np.ndarray
-    median_rate: float | None = None
+class Measures(NamedTuple):
+    traits: Traits
+    words: np.ndarray  # as a scan counts them
+    texts: list[str]
+    is_frozen: np.ndarray | bool = False  # the user has marked the cut as one that training skips
+
+    @classmethod
+    def of(cls, scanned: Corpus | Chunk, texts: list[str]) -> "Measures":
+        if isinstance(scanned, Corpus):
+            return cls(Traits.of(scanned), scanned.words, texts)
+        formats = np.array([(one.num_features, one.frame_shift) for one in scanned.formats]).reshape(-1, 2)
+        columns = [scanned.columns[name] for name in Traits._fields[:5]]
+        return cls(Traits(*columns, *formats[scanned.format_index].T), scanned.columns["words"], texts)
 
 
-def take_survey(manifest: Manifest, rules: Rules) -> Survey:
-    size, suspects, shorts, median = Tally(), [], [], None
-    histogram = np.zeros(1 << (31 - _RATE_SHIFT), np.int64)
-    function = partial(_survey_block, rules.for_workers())
-    for block, (part, rate_bins) in manifest.map("Reading", lambda block: Task(function, block.data)):
-        size += part.size
-        suspects.append(part.suspects + block.first_row)
-        shorts.append(part.short_places)
-        np.add.at(histogram, rate_bins, 1)
-    if not size.cuts:
-        raise InputError(f"{manifest.name}, line 1: it holds no cuts. Check the step that wrote it.")
-    if total := int(histogram.sum()):
-        middle = np.searchsorted(np.cumsum(histogram), [(total + 1) // 2, total // 2 + 1])
-        median = float((middle << _RATE_SHIFT).astype(np.uint32).view(np.float32).mean())
-    return Survey(size, np.concatenate(suspects), np.concatenate(shorts), median)
+class Rates:
+    """Finds the median of the cuts' tokens a second, in memory that does not grow with their number."""
+
+    def __init__(self) -> None:
+        self._counts = np.zeros(1 << (31 - _RATE_SHIFT), np.int64)
+
+    def add(self, bins: np.ndarray) -> "Rates":
+        self._counts += np.bincount(bins, minlength=len(self._counts))
+        return self
+
+    def median(self) -> float | None:
+        total = int(self._counts.sum())
+        middle = np.searchsorted(np.cumsum(self._counts), [(total + 1) // 2, total // 2 + 1])
+        return float((middle << _RATE_SHIFT).astype(np.uint32).view(np.float32).mean()) if total else None
 
 
-def _survey_block(rules: Rules, data: bytes | memoryview, tokenizer: Tokenizer) -> tuple[Survey, np.ndarray]:
-    if shar := _SHAR.search(data):
-        raise BadLine(bytes(data[: shar.start()]).count(b"\n") + 1, SHAR_REFUSAL)
-    cuts, line_count = decode_lines(data, set())
-    columns = to_chunk(cuts, tokenizer).columns
-    seconds, tokens, repeats = columns["seconds"], columns["tokens"], columns["repeats"]
-    words = _count_words(cuts, columns["words"])
-    valid = is_valid(seconds)
+def judge(measures: Measures, rules: Rules) -> tuple[Tally, np.ndarray, np.ndarray, np.ndarray]:
+    """Their size, which may need repair, which a merge could help, and their bins for :class:`Rates`."""
+    seconds, tokens = measures.traits.seconds, measures.traits.tokens
+    words, valid = _count_words(measures.texts, measures.words), is_valid(seconds)
+    is_open = np.logical_not(measures.is_frozen)
     with np.errstate(invalid="ignore", over="ignore"):
-        fine = valid & rules.keep.allows(seconds, tokens, repeats) & (columns["flags"] & Flag.STICKS_OUT == 0)
-        fine &= ~is_impossibly_fast(seconds, tokens) & ~is_sparse(seconds, words)
-        short = rules.is_short(seconds, tokens, repeats)
+        fine, short = valid & rules.is_fine(measures.traits, words), rules.is_short(measures.traits)
         spoken = valid & (words > 0)
-        rates = (tokens[spoken] / seconds[spoken]).astype(np.float32)
-
-    numbers, shorts = np.arange(len(cuts)), locate([])
-    if len(cuts) < line_count or np.any(short):
-        lines = split_lines(data)
-        numbers = np.array([number for number, line in enumerate(lines) if line.strip()], np.int64)
-        if len(numbers) != len(cuts):
-            raise BadLine(1, "a line at or after this one holds several cuts. Write one cut a line.")
-        shorts = locate((number, lines[number]) for number in numbers[short].tolist())
-    size = Tally(len(cuts), float(seconds.sum(where=valid)), int(words.sum()))
-    return Survey(size, numbers[~fine], shorts), rates.view(np.uint32) >> _RATE_SHIFT
+        bins = (tokens[spoken] / seconds[spoken]).astype(np.float32).view(np.uint32) >> _RATE_SHIFT
+    return (
+        Tally(len(seconds), float(seconds.sum(where=valid)), int(words.sum())),
+        ~fine & is_open,
+        short & is_open,
+        bins,
+    )
 
 
-def _count_words(cuts: list[Cut], scanned: np.ndarray) -> np.ndarray:
+def _count_words(texts: list[str], scanned: np.ndarray) -> np.ndarray:
     """A scan's counts are exact for plain ASCII, up to the largest number that their column holds."""
-    text = "".join([supervision.text or "" for cut in cuts for supervision in cut.supervisions])
+    text = "".join(texts)
     if text.isascii() and text.isprintable() and scanned.max(initial=0) < np.iinfo(scanned.dtype).max:
         return scanned.astype(np.int64)
-    return np.fromiter([sum([count_words(s.text or "") for s in cut.supervisions]) for cut in cuts], np.int64)
+    return np.fromiter(map(count_words, texts), np.int64, len(texts))

@@ -7,12 +7,11 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from preflight.repair.cuts import ROUNDING_SECONDS, Row, Turn
-from preflight.repair.words import SENTENCE_END, Words
+from preflight.repair.words import MAX_COMPARED_WORDS, SENTENCE_END, Words
 
-WORD_TIERS = ("word", "words", "char", "chars", "character", "characters")
+WORD_TIERS = "word words word_timestamps ctm char chars character characters chunks timestamps segment segments".split()
 SILENCES = frozenset({"", "<eps>", "<sil>", "[sil]", "!sil", "sil", "sp", "<blank>"})
 NO_ROOM_SECONDS = 0.1  # no word fits in a shorter gap
-MAX_COMPARED_WORDS = 50_000  # comparing symbols with a text that spells them differently takes quadratic time
 
 
 class Pause(NamedTuple):

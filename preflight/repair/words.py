@@ -12,6 +12,7 @@ _WORD = re.compile(r"um*|a[am]*(?:'a[am]*)*")
 _NO_APOSTROPHES = str.maketrans("", "", "'’")
 _LETTERS_APART = str.maketrans({"u": " u ", **dict.fromkeys("m'($.,")})
 
+MAX_COMPARED_WORDS = 50_000  # comparing two spellings of a text takes quadratic time
 SENTENCE_END, CLAUSE_END, NO_PUNCTUATION = range(3)
 
 

@@ -1,7 +1,6 @@
 """The output manifest and the set-aside one beside it: both whole, or neither."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,19 +10,20 @@ from isal import isal_zlib
 
 from preflight.errors import InputError
 from preflight.files import write_atomically
+from preflight.repair.formats.cuts import CutLines
 
-_NAME = re.compile(r"(.+)\.jsonl(\.gz)?")
 _GZIP = 31  # as window bits; the header holds no time, so equal runs give equal bytes
 
 
-def output_paths(output: str, inputs: list[str]) -> tuple[str, str]:
+def output_paths(output: str, inputs: list[str], codec: CutLines) -> tuple[str, str]:
     """The two files to write, once it is certain that neither is an input."""
     folder, name = os.path.split(output)
-    if not (match := _NAME.fullmatch(name)):
-        raise InputError(f"{output}: the output's name must end in .jsonl or .jsonl.gz, such as fixed.jsonl.gz.")
+    if not (suffix := next((end for end in codec.suffixes if name.endswith(end) and name != end), "")):
+        allowed = " or ".join(codec.suffixes)
+        raise InputError(f"{output}: the output's name must end in {allowed}, such as fixed{codec.suffixes[0]}.")
     if not os.path.isdir(folder or "."):
         raise InputError(f"{output}: the folder {folder} does not exist. Create it, or choose another path.")
-    paths = output, os.path.join(folder, f"{match[1]}.set-aside.jsonl.gz")
+    paths = output, os.path.join(folder, f"{name.removesuffix(suffix)}.set-aside{codec.aside_suffix(suffix)}")
     for path in paths:
         if os.path.exists(path) and any(os.path.exists(other) and os.path.samefile(path, other) for other in inputs):
             raise InputError(f"{path}: this is an input, which is never overwritten. Choose another name for -o.")

@@ -1,6 +1,7 @@
 """The ledger of ``preflight fix``, as text and as JSON."""
 
 import json
+import shlex
 
 import msgspec
 
@@ -17,8 +18,14 @@ REASONS = {
     "poor_alignment": "too long, and the text does not align with the audio",
     "audio_unreadable": "too long, and the audio could not be read for alignment",
     "no_neighbour": "too short, and no neighbour to merge with",
-    "no_text": "a stretch without words, too long to stay in a piece",
+    "no_text": "audio without words",
+    "past_source": "it reaches past the end of its recording or features",
+    "several_supervisions": "its supervisions overlap, and the model takes one a cut",
+    "short_supervision": "its supervision is shorter than the cut",
+    "label_past_vocabulary": "a token that the model's vocabulary lacks",
+    "other_features": "features of another size or frame shift than the rest",
     "supervision_outside_cut": "a supervision lies outside the cut",
+    "undividable_text": "another text field cannot be divided with the transcript",
     "invalid_duration": "duration is zero, negative, NaN or infinite",
     "cannot_split": "too long, and cannot be divided into pieces within the limits",
 }
@@ -26,6 +33,7 @@ _DETAILS = {
     "": "",
     "duration": "duration is {duration}",
     "length": "{seconds}",
+    "instant": "it has no length",
     "excess": "by {seconds}",
     "words": "{words} in {seconds}",
     "size": "{seconds}, {tokens}",
@@ -46,6 +54,8 @@ _DETAILS = {
     "not_a_file": "its source is of type {source_type}, and preflight runs no command and opens no URL",
     "in_archive": "{path}: preflight reads no audio from inside archives",
     "missing_file": "{path}: no such file",
+    "other_length": "its audio lasts {seconds}",
+    "field": "{name}",
     "error": "{error}",
 }
 _EVIDENCE = {
@@ -81,6 +91,8 @@ def fix_text(result: FixResult) -> str:
     lines = [f"{'':12}{'cuts':>11}{'seconds':>16}{'words':>14}", _row("Read", result.read)]
     if abs(result.gap_seconds) >= 0.005:
         lines.append(f"{'Gaps merged':12}{'':11}{result.gap_seconds:>16,.2f}")
+    if abs(result.resized_seconds) >= 0.005:
+        lines.append(f"{'Edges moved':12}{'':11}{result.resized_seconds:>16,.2f}")
     lines += [
         _row("Written", result.written, result.output_path),
         _row("Set aside", result.set_aside, result.set_aside_path),
@@ -91,14 +103,14 @@ def fix_text(result: FixResult) -> str:
     if split.before.cuts:
         how = ", ".join(f"{count:,} {_EVIDENCE[source]}" for source, count in result.split_by.items())
         kept = format_audio(split.after.seconds)
-        lines.append(f"{plural(split.before.cuts, 'long cut')} split into {split.after.cuts:,} ({kept}): {how}.")
+        lines.append(f"{plural(split.before.cuts, 'cut')} split into {split.after.cuts:,} ({kept}): {how}.")
     if merged.before.cuts:
         lines.append(f"{merged.before.cuts:,} cuts merged into {merged.after.cuts:,}, to keep the short ones.")
     if result.trimmed.before.cuts:
-        lines.append(f"{plural(result.trimmed.before.cuts, 'cut')} had a supervision trimmed to fit, by 50 ms at most.")
+        lines.append(f"{plural(result.trimmed.before.cuts, 'cut')} had an edge moved, to fit its supervision or audio.")
     if result.copied_fields:
         names = ", ".join(printable(name, 40) for name in result.copied_fields)
-        lines.append(f"Each piece repeats its parent's custom {names} in full. Recompute any that follow the text.")
+        lines.append(f"Each piece repeats its parent's {names} in full.")
 
     if result.reasons:
         lines += ["", "Set aside:"]
@@ -109,6 +121,13 @@ def fix_text(result: FixResult) -> str:
             lines.append(f"      {printable(cut_id, 80)}" + (f" ({printable(detail, 200)})" if detail else ""))
     if unaligned := next((reason for reason in result.reasons if reason.reason == "no_evidence"), None):
         lines += ["", f"To keep up to {format_audio(unaligned.size.seconds)} more, run again with --align."]
+    if undivided := next((reason for reason in result.reasons if reason.reason == "undividable_text"), None):
+        name = shlex.quote(printable(undivided.examples[0][1], 80))
+        lines += [
+            "",
+            f"If training does not use {name}, run again with --drop-field {name}.",
+            f"If it is true of every part of a cut, as a title is, run again with --copy-field {name}.",
+        ]
     if not result.written.cuts:
         lines += ["", "No cut was kept, so the output is empty. Check the limits."]
     return "\n".join(lines)

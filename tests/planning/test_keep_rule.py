@@ -101,11 +101,11 @@ def test_everything_agrees_on_every_cut(tmp_path, seed):
     preflight.fix(path, tmp_path / "fixed.jsonl", plan=plan, tokenizer=tokenize)
     fixed = [json.loads(line) for line in (tmp_path / "fixed.jsonl").read_text().splitlines()]
     untouched = {row["id"] for row in fixed if row in rows}
-    assert untouched <= kept
+    merged = {name for row in fixed for name in row.get("custom", {}).get("preflight", {}).get("parents", ())}
+    assert untouched == kept - merged  # a kept cut is touched only to take in a short neighbour
     sampler = plan.sampler(CutSet.from_file(tmp_path / "fixed.jsonl"), tokenizer=tokenize)
     assert ids(sampler) == {row["id"] for row in fixed}
-    aside = tmp_path / "fixed.set-aside.jsonl"
-    assert not kept & {json.loads(line)["id"] for line in aside.read_text().splitlines()} if aside.exists() else True
+    assert not kept & {cut.id for cut in CutSet.from_jsonl_lazy(tmp_path / "fixed.set-aside.jsonl.gz")}
 
 
 @pytest.mark.parametrize("kind", SPOILED)

@@ -6,6 +6,7 @@ import fix_speech
 import numpy as np
 import pytest
 import soundfile
+from fix_formats import Clip, Datasets, Kaldi, Nemo
 from fix_manifests import cut, recording, run, text_of
 from fix_models import save_model, save_random_model
 from lhotse.utils import fastcopy
@@ -113,6 +114,37 @@ def test_a_model_laid_out_like_the_default_aligns_another_script(tmp_path, speec
     cyrillic = text_of(spoken).lower().translate(str.maketrans("abdfgiklmnoprstuvz", "абдфгиклмнопрстувз"))
     fixed = run(tmp_path, [with_text(spoken, cyrillic)], max_cut_seconds=10, align=folder)
     assert fix_speech.placement(fixed.kept, times, {piece.id for piece in fixed.kept})[0].all()
+
+
+@pytest.mark.parametrize("form", [Nemo(), Kaldi(), Datasets()], ids=lambda form: type(form).__name__)
+def test_other_formats_are_aligned_too(tmp_path, speech, listens_once, form):
+    """The clip starts 3 s into its file."""
+    spoken, times = speech
+    samples, rate = soundfile.read(spoken.recording.sources[0].source, dtype="int16")
+    soundfile.write(tmp_path / "talk.wav", np.concatenate([np.zeros(3 * rate, np.int16), samples]), rate)
+    source = form.write(tmp_path, [Clip("s1-a", 3.0, round(spoken.duration - 0.005, 2), text_of(spoken))])
+    pieces = form.read(form.fix(source, tmp_path, "fixed", max_cut_seconds=10, align=MODEL)[1])
+    owners = [piece for piece in pieces for _ in piece.text.split()]
+    assert " ".join(piece.text for piece in pieces) == text_of(spoken) and len(pieces) > 3
+    assert all(0 <= 3 + (start + end) / 2 - one.start <= one.seconds for one, (start, end) in zip(owners, times))
+
+
+@pytest.mark.parametrize(
+    "name, licence, is_named",
+    [(True, None, True), ("some/model", "cc-by-nc-sa-4.0", True), ("some/model", "apache-2.0", False)],
+)
+def test_a_licence_that_forbids_commercial_use_is_named_before_the_download(
+    tmp_path, monkeypatch, caplog, name, licence, is_named
+):
+    from huggingface_hub import ModelCard
+
+    def download(*arguments, **options):
+        raise OSError(f"said so far: {'CC-BY-NC' in caplog.text}")
+
+    monkeypatch.setattr(ModelCard, "load", lambda _: ModelCard(f"---\nlicense: {licence}\n---\n"))
+    monkeypatch.setattr(transformers.AutoFeatureExtractor, "from_pretrained", download)
+    with pytest.raises(InputError, match=f"said so far: {is_named}"):
+        run(tmp_path, [noise_cut(tmp_path)], align=name)
 
 
 def test_spelling():

@@ -26,7 +26,7 @@ from preflight import FrameRule, InputError
 from preflight.cli import main
 from preflight.planning.keep import Ceiling, KeepRule
 from preflight.repair import pieces
-from preflight.repair.aligner import DEFAULT_MODEL
+from preflight.repair.acoustics import DEFAULT_MODEL
 from preflight.repair.ledger import Unbalanced
 from preflight.report.repair import REASONS
 
@@ -194,7 +194,7 @@ def test_the_report(tmp_path, monkeypatch):
         "Set aside             1           25.00            50  out.set-aside.jsonl.gz",
         "",
         "1 cut unchanged.",
-        "1 long cut split into 2 (30.0 s): 1 at timed words.",
+        "1 cut split into 2 (30.0 s): 1 at timed words.",
         "2 cuts merged into 1, to keep the short ones.",
         "",
         "Set aside:",
@@ -261,15 +261,19 @@ def test_every_ceiling_and_the_frame_rule_of_a_plan_hold(tmp_path):
 
 
 def test_other_formats_are_refused(tmp_path):
-    with pytest.raises(InputError, match="not a manifest of lhotse cuts"):
-        run(tmp_path, [{"audio_filepath": "a.wav", "duration": 30.0, "text": "hello"}])
+    with pytest.raises(InputError, match="CutSet.from_manifests"):
+        run(tmp_path, ITEMS[0]["supervisions"])
+    (tmp_path / "audio").mkdir()
+    soundfile.write(tmp_path / "audio/a.wav", np.zeros(16000), 16000)
+    with pytest.raises(InputError, match="preflight.fix_dataset"):
+        run(tmp_path, tmp_path / "audio")
 
 
 def test_the_manual(tmp_path, monkeypatch, capsys):
     page = (ROOT / "docs" / "fixing.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "train.jsonl.gz", ITEMS)
-    [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    code, _ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(code, {})
     assert capsys.readouterr().out.startswith("no_evidence 1")
     options = [option.opts[0] for option in main.get_command(None, "fix").params[1:]]

@@ -193,15 +193,9 @@ def test_a_supervision_that_sticks_out_through_rounding_is_trimmed(tmp_path):
     assert (fixed.kept[0].id, fixed.kept[0].supervisions[0].duration, fixed.result.trimmed.after.cuts) == ("a", 5, 1)
 
 
-def test_custom_text_that_each_piece_repeats_is_reported(tmp_path):
-    fixed = run(tmp_path, [cut("a", 0, 30, timed=True, custom={"translation": prose(30), "age": 40})])
-    assert fixed.result.copied_fields == ("translation",)
-    assert [c.supervisions[0].age for c in fixed.kept] == [40, 40]
-
-
 @pytest.mark.skipif(not EARNINGS.exists(), reason="Earnings-21 is not beside the checkout")
 def test_earnings21(tmp_path):
-    fixed = run(tmp_path, EARNINGS)
+    fixed = run(tmp_path, EARNINGS, drop_fields=["hyp"])
     assert fixed.result.split.before.cuts >= 445
     texts = {}
     for piece in fixed.kept + fixed.aside:

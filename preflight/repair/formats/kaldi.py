@@ -1,0 +1,151 @@
+"""A Kaldi data folder as cuts. A piece is a line of ``segments``, and a range of its parent's features."""
+
+import math
+import os
+import re
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from preflight.corpus.formats.kaldi import LENGTH_FILES, DataFolder, rows
+from preflight.corpus.lines import BadLine, LineFile
+from preflight.corpus.scanner import scan
+from preflight.corpus.tokenizers import Tokenizer
+from preflight.errors import InputError
+from preflight.repair.audio import Audio, read_file
+from preflight.repair.cuts import Fault, Item, RawCut
+from preflight.repair.fields import Undividable
+from preflight.repair.formats.clips import clip_cut
+from preflight.repair.formats.ctm import timed_words
+from preflight.repair.neighbours import places_of
+from preflight.repair.survey import Measures
+
+MATRICES = ("feats.scp", "vad.scp")  # a row for each frame
+MATRIX = re.compile(r"(?P<place>.*?)(?:\[(?:(?P<first>\d+):(?P<last>\d+)|:)?(?P<columns>,[\d:]*)?\])?")
+NOTE_FILES = ("utt2parents", "utt2reason")
+OWN_FILES = ("segments", "utt2spk", "utt2dur", "utt2num_frames", *MATRICES, *NOTE_FILES)
+_DATA = (".ark", ".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph")  # which the tables point at, where they are
+_KINDS = {
+    "utterance": r"segments|text(?![a-z]).*|utt2.+|feats\.scp|vad\.scp",
+    "recording": r"wav\.scp|reco2.+",
+    "speaker": r"spk2.+|cmvn\.scp",
+    "other": r"stm|glm|rttm|frame_shift|feats_type",
+}
+
+
+class KaldiFolder:
+    def __init__(self, folder: str, tokenizer: Tokenizer, progress: bool) -> None:
+        self.name, self._data = folder, DataFolder(folder)
+        self.stamp = self.current_stamp()
+        corpus = scan(folder, tokenizer=tokenizer, progress=progress)
+        listing = next(name for name in LENGTH_FILES if self.has(name))
+        listed = list(rows(self.path(listing)))
+        self.keys, self.seconds = [key for _, key, _ in listed], corpus.seconds
+        self.row_of = dict(zip(self.keys, range(len(listed))))
+        for row in corpus.duplicate_rows[:1].tolist():
+            cause = f"{self.keys[row]} is listed twice. Run utils/fix_data_dir.sh."
+            raise BadLine(listed[row][0], cause).located(self.path(listing))
+        self._segments = [rest for _, _, rest in listed] if listing == "segments" else None
+        self.recordings = [rest.split(None, 1)[0] for rest in self._segments] if self._segments else self.keys
+        texts = {key: text for _, key, text in rows(self.path("text"))}
+        self.measures = Measures.of(corpus, [texts.get(key, "") for key in self.keys])
+        self.frame_shift = self._data._frame_shift
+        self.kinds = {name: self._kind(name) for name in sorted(self.stamp) if not name.lower().endswith(_DATA)}
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.name, name)
+
+    def has(self, name: str) -> bool:
+        return name in self.stamp
+
+    def current_stamp(self) -> dict[str, tuple[int, int]]:
+        files = [entry for entry in os.scandir(self.name) if entry.is_file() and not entry.name.startswith(".")]
+        return {entry.name: (entry.stat().st_size, entry.stat().st_mtime_ns) for entry in files}
+
+    def places(self) -> np.ndarray:
+        segments = [rest.split() for rest in self._segments or ()]
+        tracks = [(fields[0], *fields[3:]) for fields in segments]
+        starts = [float(fields[1]) for fields in segments]
+        return places_of(range(len(segments)), tracks, starts, self.seconds[: len(segments)])
+
+    def cuts(self, wanted: Sequence[int]) -> Iterator[RawCut]:
+        values: dict[str, Item] = {self.keys[row]: {} for row in wanted}
+        for name in [name for name, kind in self.kinds.items() if kind == "utterance" and name != "ctm"]:
+            for _, key, rest in rows(self.path(name)):
+                if key in values:
+                    values[key][name] = _field(name, rest)
+        ctm_keys = self.keys if self.kinds.get("ctm") == "utterance" else self.recordings
+        words = timed_words(self.path("ctm"), {ctm_keys[row] for row in wanted})
+        for timed in words.values():
+            timed.sort(key=_middle)
+        for row in wanted:
+            yield self._cut(row, values[self.keys[row]], words.get(ctm_keys[row], []))
+
+    def open_audio(self, cut: RawCut) -> Audio:
+        _, path = self._data.table("wav.scp").get(cut.item["recording"]["id"], (0, ""))
+        if not path or path.endswith("|"):
+            raise Fault("audio_unreadable", "not_a_file" if path else "no_recording", source_type="'command'")
+        return partial(read_file, path, cut.item["start"], cut.item["channel"])
+
+    def _cut(self, row: int, values: Item, words: list[Item]) -> RawCut:
+        key, seconds = self.keys[row], float(self.seconds[row])
+        _, start_text, _, *channel = self._segments[row].split() if self._segments else ("", "0", "")
+        start, is_by_recording = float(start_text), self.kinds.get("ctm") != "utterance"
+        if is_by_recording:
+            words = words[bisect_left(words, start, key=_middle) : bisect_left(words, start + seconds, key=_middle)]
+        values["ctm"] = [word | {"start": word["start"] + (0 if is_by_recording else start)} for word in words]
+        cut = clip_cut(values, key, {"id": self.recordings[row]}, start, seconds, "text", OWN_FILES)
+        cut.item |= {"channel": int(channel[0]) if channel and channel[0].isdigit() else None, "times_in_file": False}
+        if (speaker := values.get("utt2spk")) != key:  # without speakers, Kaldi names each after its utterance
+            cut.turns[0].item["speaker"] = speaker
+        if matrices := [values[name] for name in MATRICES if name in values]:
+            # Each utterance has a matrix of its own, and only a command could join two.
+            features = {"num_features": 0, "frame_shift": self.frame_shift, "sampling_rate": 0, "storage_key": matrices}
+            return RawCut(cut.item | {"features": features})
+        return cut
+
+    def _kind(self, name: str) -> str:
+        """What the file's lines start with. Its name says so, or else its first line."""
+        if kind := next((kind for kind, pattern in _KINDS.items() if re.fullmatch(pattern, name)), None):
+            return kind
+        try:
+            with LineFile(self.path(name)) as file:
+                heads = [line.split(None, 1)[0] for line in file.head.splitlines()[:100] if line.strip()]
+        except InputError:
+            return "other"
+        key = next((head.decode(errors="replace") for head in heads if not head.startswith(b";;")), "")
+        if name == "ctm":
+            return "utterance" if self._segments and key in self.row_of and key not in self.recordings else "other"
+        is_table = key in self.row_of and not file.is_gzip and len(set(heads)) == len(heads)
+        return "utterance" if is_table else "repeated" if key in self.row_of and key not in self.recordings else "other"
+
+
+def _field(name: str, text: str) -> object:
+    if name.endswith(".scp") and name not in MATRICES and "vector" not in name:  # an alignment, or more audio
+        return Undividable(text)
+    if name == "utt2num_samples" and text.isdigit():
+        return int(text)
+    return text
+
+
+def _middle(word: Item) -> float:
+    return word["start"] + word["duration"] / 2
+
+
+def frame_range(item: Item, frame_shift: float) -> tuple[int, int]:
+    """A piece's first frame within its parent, and one past its last."""
+    parent_start, parent_seconds = item["row_span"]
+    stored = item["row"].get("utt2num_frames", "")
+    if rows_read := MATRIX.fullmatch(item["row"].get("feats.scp", "")):
+        stored = str(int(rows_read["last"]) - int(rows_read["first"]) + 1) if rows_read["first"] else stored
+    # Kaldi makes no frame whose 25 ms window would pass the end.
+    total = int(stored) if stored.isdigit() else math.floor((parent_seconds - 0.025) / frame_shift + 1e-6) + 1
+    first = round((item["start"] - parent_start) / frame_shift)
+    end = round((item["start"] + item["duration"] - parent_start) / frame_shift)
+    if not any(name in item["row"] for name in MATRICES):
+        return first, end
+    is_last = item["start"] + item["duration"] >= parent_start + parent_seconds - 1e-6
+    end = total if is_last and stored.isdigit() else min(end, total)
+    return min(first, end - 1), end

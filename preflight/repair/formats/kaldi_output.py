@@ -1,0 +1,199 @@
+"""Writing a repaired Kaldi folder and its set-aside one, with every table in step."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from preflight.corpus.lines import LineFile
+from preflight.errors import InputError
+from preflight.repair.cuts import Item
+from preflight.repair.fields import Undividable, speech_parts
+from preflight.repair.formats.clips import clip_fields, is_whole, note_of
+from preflight.repair.formats.kaldi import MATRICES, MATRIX, NOTE_FILES, KaldiFolder, frame_range
+from preflight.repair.reading import split_lines
+from preflight.repair.tables import Repairs
+
+_MARK = "utt2parents"  # written last, so it shows that a folder is an earlier output to which nothing has been added
+
+
+def output_folders(output: str, inputs: Iterable[str]) -> tuple[str, str]:
+    """The two folders to write, once it is certain that replacing them would lose nothing."""
+    output = os.path.normpath(output)
+    if not os.path.isdir(parent := os.path.dirname(output) or "."):
+        raise InputError(f"{output}: the folder {parent} does not exist. Create it, or choose another path.")
+    paths = output, f"{output}.set-aside"
+    for path in map(Path, paths):
+        if any(Path(other).resolve().is_relative_to(path.resolve()) for other in inputs):
+            raise InputError(f"{path}: this is an input, which is never overwritten. Choose another name for -o.")
+        if path.exists() and not path.is_dir():
+            raise InputError(f"{path}: this is a file, and a Kaldi folder is fixed into a folder. Choose another -o.")
+        written = (path / _MARK).stat().st_ctime_ns if (path / _MARK).is_file() else -1
+        if newer := next((entry for entry in path.rglob("*") if entry.lstat().st_ctime_ns > written), None):
+            raise InputError(
+                f"{path}: it holds {newer.name}, which fix did not write. Remove it, or choose another -o."
+            )
+    if os.path.realpath(paths[0]) == os.path.realpath(paths[1]):
+        raise InputError(f"{paths[1]}: this is a link to the output. Remove it, or choose another name for -o.")
+    return paths
+
+
+class _Side:
+    """One of the two folders: the utterances that it has unchanged, and those made in place of others."""
+
+    def __init__(self, source: KaldiFolder, made: dict[int, list[Item]], has_the_rest: bool) -> None:
+        self.source, self.has_the_rest = source, has_the_rest
+        self.made = {source.keys[row].encode(): items for row, items in made.items()}
+        self.items = [item for items in made.values() for item in items]
+        rest = [name for row, name in enumerate(source.recordings) if row not in made] if has_the_rest else []
+        self.recordings = {name.encode() for name in {*rest, *[item["recording"]["id"] for item in self.items]}}
+        self.count = len(rest) + len(self.items)
+
+    def utterance_lines(self, name: str, keys: list[bytes], lines: list[bytes]) -> list[bytes]:
+        output, done, seen = [], 0, set()
+        for place in [place for place, key in enumerate(keys) if key in self.made]:
+            output += lines[done:place] if self.has_the_rest else []
+            done = place + 1
+            for item in self.made[keys[place]]:
+                if is_whole(item):
+                    output.append(lines[place])
+                elif keys[place] not in seen:  # a CTM file has many lines for each
+                    output += [_line(item["id"], value) for value in self._values(name, item)]
+            seen.add(keys[place])
+        return output + (lines[done:] if self.has_the_rest else [])
+
+    def _values(self, name: str, item: Item) -> list[object]:
+        row, start, seconds = item["row"], item["start"], item["duration"]
+        if name == "segments":
+            channel = row.get("segments", "").split()[3:]
+            return [" ".join([item["recording"]["id"], _number(start), _number(start + seconds), *channel])]
+        if name == "utt2dur":
+            return [_number(seconds)]
+        if name == "utt2num_frames" or name in MATRICES:
+            first, end = frame_range(item, self.source.frame_shift)
+            return [_rows_of(row[name], first, end) if name in MATRICES else end - first]
+        # Kaldi needs a line for each utterance, so a dropped text is empty and a dropped label stays.
+        is_text = speech_parts(name, row.get(name), row.get("text", ""))
+        value = clip_fields(item, "text").get(name, "" if is_text or name == "ctm" else row.get(name, ""))
+        if name == "ctm":
+            return [
+                " ".join(
+                    [word["channel"], _number(word["start"]), _number(word["duration"]), word["word"], *word["more"]]
+                )
+                for word in value
+            ]
+        return [value.value if isinstance(value, Undividable) else value]
+
+
+def write_folders(source: KaldiFolder, repairs: Repairs, paths: tuple[str, str]) -> None:
+    """Both are on disk before either takes its name, and the output takes its name last."""
+    sides = _Side(source, repairs.kept, True), _Side(source, repairs.aside, False)
+    with _draft(paths[0]) as kept, _draft(paths[1]) as aside:
+        _write_tables(source, dict(zip((kept, aside), sides)), dict(zip((kept, aside), paths)))
+        if source.current_stamp() != source.stamp:
+            raise InputError(f"{source.name}: it changed while being read. Run again once it is complete.")
+
+
+def _write_tables(source: KaldiFolder, sides: dict[Path, _Side], targets: dict[Path, str]) -> None:
+    speakers: dict[Path, dict[bytes, list[bytes]]] = {folder: {} for folder in sides}
+
+    def write(folder: Path, name: str, lines: list[bytes], is_sorted: bool) -> None:
+        if is_sorted:  # by bytes, as Kaldi requires
+            lines.sort(key=_key if name == "ctm" else None)
+        with open(folder / name, "wb") as file:
+            if os.path.isfile(earlier := os.path.join(targets[folder], name)):
+                shutil.copymode(earlier, folder / name)
+            file.write(b"\n".join([*lines, b""]))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def order(name: str) -> tuple[bool, bool]:
+        return name == _MARK, source.kinds.get(name) == "speaker"
+
+    kinds = source.kinds | dict.fromkeys(NOTE_FILES, "note")
+    if not source.has("segments") and source.has("wav.scp"):
+        kinds["segments"] = "utterance"
+    for name in sorted(kinds, key=order):
+        if kinds[name] == "other" or (kinds[name] == "speaker" and not source.has("utt2spk")):
+            for folder in sides:
+                shutil.copy(source.path(name), folder / name)
+            continue
+        lines = _read_lines(source.path(name)) if source.has(name) else []
+        if name == "segments" and not source.has(name):
+            lines = [_line(key, f"{key} 0 {_number(s)}") for key, s in zip(source.keys, source.seconds.tolist())]
+        keys = list(map(_key, lines))
+        is_sorted = keys == sorted(keys)
+        for folder, side in sides.items():
+            if name == "segments" and not source.has(name) and all(map(is_whole, side.items)):
+                continue
+            if kinds[name] == "note":
+                if name == _MARK and os.path.isdir(source.path("conf")):
+                    shutil.copytree(source.path("conf"), folder / "conf", ignore_dangling_symlinks=True)
+                if name == _MARK or not side.has_the_rest:
+                    write(folder, name, _note_lines(name, side, keys, lines), True)
+                continue
+            if name == "spk2utt":
+                output = [b" ".join([speaker, *own]) for speaker, own in speakers[folder].items()]
+            elif kinds[name] in ("recording", "speaker"):
+                used = side.recordings if kinds[name] == "recording" else speakers[folder]
+                output = [line for key, line in zip(keys, lines) if key in used]
+            else:
+                output = side.utterance_lines(name, keys, lines)
+            write(folder, name, output, is_sorted)
+            for fields in map(bytes.split, output) if name == "utt2spk" else ():
+                speakers[folder].setdefault(fields[-1], []).append(fields[0])
+
+
+def _note_lines(name: str, side: _Side, keys: list[bytes], lines: list[bytes]) -> list[bytes]:
+    notes = [(item["id"], note_of(item)) for item in side.items]
+    if name != _MARK:
+        return [_line(key, " ".join(f"{note['reason']} {note['detail']}".split())) for key, note in notes]
+    earlier = [line for key, line in zip(keys, lines) if side.has_the_rest and key not in side.made]
+    return earlier + [_line(key, " ".join(note["parents"])) for key, note in notes if "parents" in note]
+
+
+@contextmanager
+def _draft(path: str) -> Iterator[Path]:
+    """Yield a folder that takes the place of ``path`` only once the block has finished."""
+    target = Path(path).resolve()
+    draft, earlier = (target.with_name(f".{uuid.uuid4().hex}.part") for _ in range(2))
+    try:
+        draft.mkdir()
+        if target.exists():
+            shutil.copymode(target, draft)
+        yield draft
+        if target.exists():
+            target.rename(earlier)
+        draft.rename(target)
+    except OSError as error:
+        raise InputError(f"{path}: cannot write: {error.strerror or error}. Free space or pick another path.") from None
+    finally:
+        if earlier.exists() and not target.exists():
+            earlier.rename(target)
+        for folder in (draft, earlier):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _read_lines(path: str) -> list[bytes]:
+    with LineFile(path) as file:
+        return [line for block in file for line in split_lines(block) if line and not line.isspace()]
+
+
+def _key(line: bytes) -> bytes:
+    return line.split(None, 1)[0]
+
+
+def _line(key: str, value: object) -> bytes:
+    return f"{key} {value}".rstrip().encode()
+
+
+def _number(value: float) -> str:
+    return f"{value:.8f}".rstrip("0").rstrip(".")
+
+
+def _rows_of(matrix: str, first: int, end: int) -> str:
+    """In Kaldi's notation for a range, which includes its last row. The matrix may be a range already."""
+    place, offset, _, columns = MATRIX.fullmatch(matrix).groups("")  # type: ignore[union-attr]
+    return f"{place}[{int(offset or 0) + first}:{int(offset or 0) + end - 1}{columns}]"
