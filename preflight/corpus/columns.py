@@ -12,7 +12,7 @@ from isal import isal_zlib
 from msgspec import Struct
 
 from preflight.corpus.faults import Flag, mix_faults, plain_faults
-from preflight.corpus.lines import Block
+from preflight.corpus.lines import Block, filled_lines
 from preflight.corpus.records import Cut, Features
 from preflight.corpus.tokens import Tokenizer, code_points
 
@@ -83,8 +83,7 @@ class Chunk:
         """Notes that it was read from this block: a row from each line that is not blank, and is kept."""
         self.lines = lines
         if not (valid := is_valid(self.columns["seconds"])).all():
-            numbers = (number for number, line in enumerate(bytes(block).splitlines(), 1) if line.strip())
-            self.invalid_line = list(compress(numbers, kept))[valid.argmin()]
+            self.invalid_line = list(compress(filled_lines(block), kept))[valid.argmin()]
         return self
 
 
@@ -95,7 +94,7 @@ def is_valid(seconds: float | np.ndarray) -> Any:
 
 def clip_chunk(
     ids: list[str],
-    seconds: Sequence[float],
+    seconds: Sequence[float] | np.ndarray,
     texts: Sequence[str | None],
     formats: Sequence[Format | int],
     tokenizer: Tokenizer,
@@ -131,7 +130,9 @@ def to_chunk(cuts: list[Cut], tokenizer: Tokenizer) -> Chunk:
     return chunk
 
 
-def _floats(values: Sequence[float]) -> np.ndarray:
+def _floats(values: Sequence[float] | np.ndarray) -> np.ndarray:
+    if isinstance(values, np.ndarray):
+        return values
     return np.frombuffer(struct.pack(f"{len(values)}d", *values))  # twice as fast as numpy's own conversions
 
 

@@ -32,6 +32,7 @@ class Source(Struct, frozen=True):
     weight: float | None = None
     format: str = "cuts"  # an entry of formats.FORMATS
     columns: TableColumns | None = None  # of a dataset or table
+    assumed_rate: int | None = None  # its lengths are samples at a rate that it does not state
 
 
 @dataclass(frozen=True, eq=False, repr=False)

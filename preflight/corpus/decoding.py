@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 MAX_NESTING = 200
 MAX_YAML_EXPANSION = 100  # aliases may multiply a document's nodes by this much
+KNOWN_LAYOUTS = "Give a table or JSON lines with a duration and a text for each clip, or see docs/inputs.md."
 
 Record = TypeVar("Record")
 Refusals = set[str]  # what lhotse itself would refuse in a file that preflight can read
@@ -28,6 +30,7 @@ _DECODER = msgspec.json.Decoder(Cut)
 _DECODING_ERRORS = (msgspec.MsgspecError, ValueError, OverflowError, RecursionError)
 _TOO_DEEP = f"values are nested past the limit of {MAX_NESTING} levels. Check how the file was written."
 _SEPARATORS = re.compile(r"[ \t\r\n]*(,?)[ \t\r\n]*")
+_COLON = re.compile(r"\s*:\s*")
 _NOT_CUTS = "Make cuts with CutSet.from_manifests, or scan the recordings and their supervisions together."
 _WRITE_AGAIN = "Repair or remove the line."
 
@@ -57,7 +60,7 @@ def _flat_cuts(block: Block) -> list[Cut]:
 
 def decode_records(block: Block, kind: type[Record]) -> tuple[list[Record], int]:
     """The same for records of another kind."""
-    return _decode(block, msgspec.json.Decoder(kind).decode_lines, partial(_to_record, kind))
+    return _decode(block, msgspec.json.Decoder(kind).decode_lines, partial(to_record, kind))
 
 
 def _decode(
@@ -81,10 +84,12 @@ def _decode(
     return records, len(lines)
 
 
-def _to_record(kind: type[Record], item: object, line: int) -> Record:
+def to_record(kind: type[Record], item: object, line: int) -> Record:
+    with suppress(*_DECODING_ERRORS):
+        return msgspec.convert(item, kind)
     try:
         _require_seconds(item)
-        return msgspec.convert(item, kind)
+        return msgspec.convert(item, kind, strict=False)  # takes a rate of 16000.0
     except _DECODING_ERRORS as error:
         raise _bad_field(line, error) from None
 
@@ -95,7 +100,7 @@ def file_records(path: str, kind: type[Record]) -> Iterator[Record]:
     with LineFile(path) as file:
         try:
             if file.syntax != ".jsonl":
-                yield from (_to_record(kind, item, line) for line, item in items(file))
+                yield from (to_record(kind, item, line) for line, item in items(file))
                 return
             for block in file:
                 records, count = decode_records(block, kind)
@@ -109,12 +114,12 @@ def first_item(file: LineFile) -> object:
     if file.syntax == ".jsonl":
         return parse_line(file.head.lstrip().partition(b"\n")[0].partition(b"\r")[0], 1)
     text = file.head.decode(errors="replace")  # the items after the first may be cut off here
-    return next(_array_items(text) if file.syntax == ".json" else _yaml_items(text.partition("\n- ")[0]), (1, None))[1]
+    return next(json_items(text) if file.syntax == ".json" else _yaml_items(text.partition("\n- ")[0]), (1, None))[1]
 
 
 def items(file: LineFile) -> Iterator[tuple[int, Any]]:
     """The items of a JSON array or YAML list, each with the line it starts on."""
-    return (_array_items if file.syntax == ".json" else _yaml_items)(file.text())
+    return (json_items if file.syntax == ".json" else _yaml_items)(file.text())
 
 
 def parse_line(line: bytes, number: int) -> Any:
@@ -131,21 +136,28 @@ def parse_line(line: bytes, number: int) -> Any:
         raise BadLine(number, _TOO_DEEP) from None
 
 
-def _array_items(text: str) -> Iterator[tuple[int, object]]:
+def json_items(text: str) -> Iterator[tuple[int, object]]:
+    """Of an array, or of an object whose values are objects, which get their key as ``id``."""
     decoder = json.JSONDecoder()
-    position, line, counted, first = text.index("[") + 1, 1, 0, True
+    position = len(text) - len(text.lstrip()) + 1
+    closing, line, counted, first = "]" if text[position - 1] == "[" else "}", 1, 0, True
     while True:
         gap = _SEPARATORS.match(text, position)
         assert gap is not None
         position = gap.end()
         line += text.count("\n", counted, position)
         counted = position
-        if text[position : position + 1] == "]" and not text[position + 1 :].strip():
+        if text[position : position + 1] == closing and not text[position + 1 :].strip():
             return
         if bool(gap[1]) == first:
-            raise BadLine(line, "the JSON array is truncated or lacks a comma here. Write the manifest again.")
+            raise BadLine(line, "the JSON is truncated or lacks a comma here. Write the manifest again.")
         try:
             item, position = decoder.raw_decode(text, position)
+            if closing == "}":
+                if not (colon := _COLON.match(text, position)):
+                    raise ValueError("Expecting ':' delimiter")
+                value, position = decoder.raw_decode(text, colon.end())
+                item = value | {"id": item} if isinstance(value, dict) else value
         except ValueError as error:
             where, cause = getattr(error, "lineno", line), getattr(error, "msg", error)
             raise BadLine(where, f"not valid JSON ({cause}). Write the manifest again.") from None
@@ -155,24 +167,32 @@ def _array_items(text: str) -> Iterator[tuple[int, object]]:
         yield line, item
 
 
+def yaml_value(text: str) -> object:
+    with _yaml_loader(text) as loader:
+        return loader.get_single_data()
+
+
 def _yaml_items(text: str) -> Iterator[tuple[int, object]]:
+    with _yaml_loader(text) as loader:
+        root = loader.get_single_node()
+        if root is not None and root.id != "sequence":
+            raise BadLine(1, f"valid YAML, in a layout that preflight does not know. {KNOWN_LAYOUTS}")
+        for node in root.value if root else ():
+            yield node.start_mark.line + 1, loader.construct_document(node)
+
+
+@contextmanager
+def _yaml_loader(text: str) -> Iterator[Any]:
     import yaml
 
     loader_type = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    line = 1
     try:
         check_yaml_size(yaml.parse(text, loader_type))
-        loader = loader_type(text)
-        root = loader.get_single_node()
-        if root is not None and not isinstance(root, yaml.SequenceNode):
-            raise BadLine(1, "expected a YAML list of cuts, as CutSet.to_file writes it.")
-        for node in root.value if root else ():
-            line = node.start_mark.line + 1
-            yield line, loader.construct_document(node)
+        yield loader_type(text)
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        raise BadLine(mark.line + 1 if mark else line, f"not valid YAML ({cause}). {_WRITE_AGAIN}") from None
+        raise BadLine(mark.line + 1 if mark else 1, f"not valid YAML ({cause}). {_WRITE_AGAIN}") from None
 
 
 def check_yaml_size(events: Iterable[yaml.Event]) -> None:
@@ -217,7 +237,7 @@ def _bad_field(line: int, error: Exception, cut_id: str | None = None) -> BadLin
 
 
 def _require_seconds(item: object) -> None:
-    if isinstance(item, dict) and type(item.get("duration", 0)) not in (int, float):
+    if isinstance(item, dict) and type(item.get("duration", 0)) not in (int, float, type(None)):
         raise ValueError(f"duration is {_quote(item['duration'])}, expected seconds as a number")
 
 
@@ -225,7 +245,7 @@ def _other_manifest(item: dict[str, object]) -> str | None:
     if "type" in item and "storage_type" not in item:
         return None
     if "audio_filepath" in item:
-        return "this is a NeMo entry among cuts. A NeMo manifest is JSON lines, and can be scanned but not fixed."
+        return "this is a NeMo entry among cuts. Keep the two in separate files."
     for key, kind in (("sources", "recordings"), ("storage_type", "features"), ("recording_id", "supervisions")):
         if key in item:
             return f"this is a manifest of {kind}, not of cuts. {_NOT_CUTS}"
@@ -265,7 +285,8 @@ def _known(item: object, fields: dict[str, bool], owner: str, refusals: Refusals
         return item
     if len(refusals) < 10:
         refusals.update(f"the unknown key {_quote(key)} in {owner}" for key in item if key not in fields)
-    return {key: value for key, value in item.items() if fields.get(key)}
+    known = {key: value for key, value in item.items() if fields.get(key)}
+    return known | {"duration": math.nan} if known.get("duration", 0) is None else known  # a finding, as NaN is
 
 
 def _quote(value: object) -> str:

@@ -86,6 +86,11 @@ def find_faults(corpus: Corpus) -> tuple[Finding, ...]:
         "mixed_feature_sizes",
         lambda f: f"{f.num_features} features every {f.frame_shift * 1000:g} ms" if f.num_features else "",
     )
+    for source in corpus.sources:
+        if source.assumed_rate:
+            field = "utt2num_samples" if source.format == "kaldi" else "samples"
+            facts: Facts = {"name": source.name, "rate": source.assumed_rate, "field": field}
+            found.append(Finding("assumed_rate", source.cuts, 0.0, (), (), facts))
     if corpus.refusals:
         found.append(
             Finding("lhotse_refuses", len(corpus.refusals), 0.0, (), (), {"what": "; ".join(corpus.refusals[:5])})

@@ -69,6 +69,7 @@ class LineFile:
     def close(self, *exception: object) -> None:
         if self._owns_file:
             self._raw.close()
+            self._stream = self._raw  # frees the inflater's buffers
 
     __exit__ = close
 
@@ -110,6 +111,24 @@ def decode_text(data: Block | bytearray) -> str:
         return str(data, "utf-8")
     except UnicodeDecodeError as error:
         raise BadLine(bytes(data[: error.start]).count(b"\n") + 1, NOT_UTF8) from None
+
+
+def filled_lines(block: Block) -> list[int]:
+    """The numbers of the lines that are not blank."""
+    return [number for number, line in enumerate(bytes(block).splitlines(), 1) if line.strip()]
+
+
+def numbered_lines(path: str) -> Iterator[tuple[int, str]]:
+    """Every line of a file, blank ones too. Only CR and LF end a line."""
+    before = 0
+    with LineFile(path) as file:
+        try:
+            for block in file:
+                lines = decode_text(block).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
+                yield from enumerate(lines, before + 1)
+                before += len(lines)
+        except BadLine as fault:
+            raise fault.located(path, before) from None
 
 
 def whole_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:

@@ -22,6 +22,7 @@ RECORDS_PER_CHUNK = 4096
 WHOLE_FILE_BYTES = 32 * MiB  # a larger shard is split into blocks instead
 
 Item = TypeVar("Item")
+Decoder = Callable[[Block, Tokenizer], list[Chunk]]
 FileReader = Callable[[LineFile], Iterator[Task]]
 
 
@@ -64,11 +65,11 @@ def _read_file(read: FileReader, path: str, tokenizer: Tokenizer) -> list[Chunk]
     return chunks
 
 
-def block_tasks(file: LineFile, decode: Callable[[Block, Tokenizer], list[Chunk]]) -> Iterator[Task]:
+def block_tasks(file: LineFile, decode: Decoder, blocks: Iterable[bytes] | None = None) -> Iterator[Task]:
     """A task for each block of lines."""
     position, is_first = 0, True
     try:
-        for block in file:
+        for block in file if blocks is None else blocks:
             yield Task(decode, block, Place(file.name, is_first, file.position - position))
             position, is_first = file.position, False
     except BadLine as fault:

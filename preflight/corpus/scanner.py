@@ -12,11 +12,12 @@ import numpy as np
 
 from preflight.corpus.columns import COLUMN_TYPES, Chunk, TableColumns
 from preflight.corpus.corpus import Corpus, Source
+from preflight.corpus.fields import Fields
 from preflight.corpus.ids import IdStore
 from preflight.corpus.inputs import Input
 from preflight.corpus.lines import BadLine
 from preflight.corpus.records import Features
-from preflight.corpus.sources import Scannable, format_of, open_inputs, reader
+from preflight.corpus.sources import Scannable, open_inputs, tasks_of
 from preflight.corpus.tokenizers import Tokenizer, TokenizerLike, as_tokenizer
 from preflight.corpus.workers import Task, run_in_order
 from preflight.errors import InputError
@@ -37,6 +38,8 @@ def scan(
     workload: HasTokenizer | None = None,
     tokenizer: TokenizerLike | None = None,
     weights: Sequence[float] | None = None,
+    text_field: str | None = None,
+    duration_field: str | None = None,
     executor: Executor | None = None,
     progress: bool = True,
 ) -> Corpus:
@@ -45,22 +48,27 @@ def scan(
     >>> scan([{"duration": 1.5, "text": "good morning"}], tokenizer=str.split).tokens.tolist()
     [2]
 
-    :param sources: a manifest's path, a Shar folder, ``"-"`` for stdin, a ``CutSet``, or a list of those.
+    :param sources: a path, ``"-"`` for stdin, a ``CutSet``, a dataset, or a list of those. See docs/inputs.md.
     :param workload: count tokens with this workload's tokenizer.
     :param tokenizer: a SentencePiece file or processor, or a function from text to tokens. Default: characters.
     :param weights: one for each source, as given to ``CutSet.mux``; the plan is then for that mix.
+    :param text_field: the column or key of the transcripts, if not a usual one; ``"none"`` for data without any.
+    :param duration_field: that of the lengths, in seconds. ``"n_samples/16000"`` also says how many make a second.
     :param executor: any ``concurrent.futures`` executor. Default: this machine's cores.
     """
     own = getattr(workload, "tokenizer", None)
     counter = as_tokenizer(own if tokenizer is None else tokenizer)
     if tokenizer is not None and own is not None:
         as_tokenizer(own).unit.require(counter.unit, "The workload", "the scan")
-    inputs = open_inputs(sources)
+    inputs = open_inputs(sources, Fields.parse(text_field, duration_field))
+    if own_weights := [given.weight for given in inputs if given.weight]:
+        if weights is not None or len(own_weights) < len(inputs) or not math.isclose(sum(own_weights), 1):
+            raise InputError("An input_cfg has its own weights. Give it alone, without other inputs or weights.")
+        weights = own_weights
     if weights is not None and (len(weights) != len(inputs) or not all(0 < weight < math.inf for weight in weights)):
         raise InputError(f"weights are {list(weights)}, expected a number above 0 for each of {len(inputs)} inputs.")
 
-    formats = [format_of(given) for given in inputs]
-    tasks = [reader(name).tasks(given) for name, given in zip(formats, inputs)]
+    formats, tasks = zip(*map(tasks_of, inputs))
     table, counts = _Table(), [0] * len(inputs)
     columns: list[TableColumns | None] = [None] * len(inputs)
     for number, name, chunk in _read(inputs, tasks, counter, executor, progress):
@@ -71,6 +79,7 @@ def scan(
         if not count:
             raise InputError(f"{source.name}, line 1: it holds no cuts. Check the step that wrote it.")
     shares = [None] * len(inputs) if weights is None else [float(weight) for weight in weights]
+    names, rates = [given.name for given in inputs], [given.assumed_rate for given in inputs]
     return Corpus(
         **{name: np.frombuffer(table.columns[name], kind) for name, kind in COLUMN_TYPES.items()},
         formats=tuple(table.formats),
@@ -78,7 +87,7 @@ def scan(
         ids=table.ids,
         duplicate_rows=table.duplicate_rows(),
         token_unit=counter.unit,
-        sources=tuple(map(Source, [given.name for given in inputs], counts, shares, formats, columns)),
+        sources=tuple(Source(*values) for values in zip(names, counts, shares, formats, columns, rates)),
         refusals=tuple(table.refusals),
         invalid_places=tuple(table.invalid_places),
         is_sample=any(source.is_sample for source in inputs),
@@ -86,7 +95,11 @@ def scan(
 
 
 def _read(
-    inputs: list[Input], tasks: list[Iterable[Task]], tokenizer: Tokenizer, executor: Executor | None, progress: bool
+    inputs: list[Input],
+    tasks: Sequence[Iterable[Task]],
+    tokenizer: Tokenizer,
+    executor: Executor | None,
+    progress: bool,
 ) -> Iterator[tuple[int, str, Chunk]]:
     """Every chunk in order, with the number of its input and the name of its file."""
 

@@ -43,6 +43,10 @@ FINDINGS = {
         "the cut reaches past its recording or features",
         "Loading it fails. Check its start and duration, or run preflight fix.",
     ),
+    "assumed_rate": (
+        "{name} counts samples, and its audio is not here to give their rate, so {rate} Hz is assumed",
+        "For another rate, add an option such as --duration-field {field}/8000.",
+    ),
     "duplicate_id": (
         "id already used by an earlier cut",
         "Make the ids unique: K2SpeechRecognitionDataset rejects a batch that holds one twice.",

@@ -75,7 +75,6 @@ BROKEN = {
         with_third(CUTS[2] | {"duration": "n/a"}),
         'line 3 (cut "cut-2"): duration is "n/a", expected seconds',
     ),
-    "null.jsonl": (with_third(CUTS[2] | {"duration": None}), 'line 3 (cut "cut-2"): duration is null'),
     "missing.jsonl": (with_third({"id": "x", "type": "MonoCut"}), 'line 3 (cut "x"): duration is missing'),
     "type.jsonl": (with_third(CUTS[2] | {"type": "Clip"}), "line 3"),
     "tracks.jsonl": (with_third({"id": "x", "type": "MixedCut", "tracks": []}), "at least one track"),

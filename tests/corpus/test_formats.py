@@ -152,6 +152,73 @@ class Formats:
             table.shard(2, shard, contiguous=True).to_parquet(self.folder / "hub" / "data" / f"train-{shard}.parquet")
         return self.folder / "hub"
 
+    def _rows(self, name, rows, **style):
+        (self.folder / name).parent.mkdir(exist_ok=True)
+        with open(self.folder / name, "w", encoding="utf-8", newline="") as file:
+            csv.writer(file, **style).writerows(rows)
+        return self.folder / name
+
+    def speechbrain_csv(self):
+        rows = zip(NAMES, SECONDS, (f"$data_root/{name}.flac" for name in NAMES), TEXTS)
+        return self._rows("brain.csv", [("ID", "duration", "wav", "wrd"), *rows])
+
+    def speechbrain_json(self):
+        rows = {name: {"wav": "a.wav", "length": s, "words": text} for name, s, text in zip(NAMES, SECONDS, TEXTS)}
+        return write_lines(self.folder / "brain.json", [json.dumps(rows, indent=2)])
+
+    def spreadsheet(self):
+        rows = [(text, str(seconds).replace(".", ","), "") for text, seconds in zip(TEXTS, SECONDS)]
+        above = [("\ufeffMy clips, 2026", "", ""), (), ("Transcript", "Duration (s)", "")]
+        return self._rows("sheet.csv", [*above, *rows[:9], ("", "", ""), *rows[9:]], delimiter=";")
+
+    def json_lines(self):
+        return write_lines(self.folder / "rows.jsonl", self.dictionaries())
+
+    def json_array(self):
+        return write_lines(self.folder / "rows.json", [self.dictionaries()])
+
+    def fairseq(self):
+        rows = [f"{path.name}\t{round(seconds * RATE)}" for path, seconds in zip(self.paths, SECONDS)]
+        letters = [" ".join(text.replace(" ", "|")) + " |" for text in TEXTS]
+        files = {"train.tsv": [str(self.paths[0].parent), *rows], "train.ltr": letters}
+        return write_folder(self.folder / "fairseq", **files) / "train.tsv"
+
+    def common_voice(self):
+        rows = [f"0\t{name}.mp3\t{text}" for name, text in zip(NAMES, TEXTS)]
+        lengths = [f"{name}.mp3\t{round(seconds * 1000)}" for name, seconds in zip(NAMES, SECONDS)]
+        files = {
+            "train.tsv": ["client_id\tpath\tsentence", *rows],
+            "clip_durations.tsv": ["clip\tduration[ms]", *lengths],
+        }
+        return write_folder(self.folder / "voice", **files) / "train.tsv"
+
+    def espnet(self):
+        files = {"utt2num_samples": [f"{name} {round(seconds * 8000)}" for name, seconds in zip(NAMES, SECONDS)]}
+        files |= {"utt2fs": [f"{name} 8000" for name in NAMES], "wav_scp": [f"{name} a.ark:9" for name in NAMES]}
+        return write_folder(self.folder / "espnet", text=map("{} {}".format, NAMES, TEXTS), **files)
+
+    def ljspeech_table(self):
+        for name, seconds in zip(NAMES, SECONDS):
+            write_audio(self.folder / "lj" / "wavs" / f"{name}.wav", seconds)
+        return write_lines(self.folder / "lj" / "metadata.csv", map('{}|"raw|{}'.format, NAMES, TEXTS))
+
+    def ljspeech_folder(self):
+        return self.ljspeech_table().parent
+
+    def audio_with_parquet(self):
+        self._table(file_name=[path.name for path in self.paths]).to_parquet(self._linked("pq") / "metadata.parquet")
+        return self.folder / "pq"
+
+    def nemo_shards(self):
+        lines = self.nemo().read_text().splitlines()
+        for shard in range(11):
+            write_lines(self.folder / f"shard_{shard:02}.json", lines[shard * 6 : shard * 6 + 6])
+        return str(self.folder / "shard__OP_00..10_CL_.json")
+
+    def nemo_input_cfg(self):
+        lines = ["input_cfg:", "- type: nemo_tarred", f"  manifest_filepath: {self.nemo_shards()}"]
+        return write_lines(self.folder / "mix.yaml", lines)
+
     def dictionaries(self):
         return [{"duration": seconds, "text": text} for seconds, text in zip(SECONDS, TEXTS)]
 
@@ -235,13 +302,14 @@ NEMO = {"audio_filepath": "a.wav", "duration": 1.5, "text": "hi"}
         ({"a.wav": ["not audio"]}, r"soundfile cannot read .*a.wav \(.*\). Convert or remove"),
         ({"a.m4a": ["not audio"]}, "soundfile cannot read .*a.m4a"),
         ({"a.wav": [], "metadata.csv": ["file_name,text", "a.wav,one, two"]}, "metadata.csv, line 2: more fields"),
-        ({"a.wav": [], "metadata.csv": ["file_name;text", "a.wav;one"]}, "line 1: expected a header with file_name"),
+        ({"a.wav": [], "metadata.csv": ["clip;text", "a.wav;one"]}, "line 1: expected a header with file_name"),
+        ({"a.wav": [], "transcripts.tsv": ["a one"]}, "no clip has a transcript, and .*transcripts.tsv may hold"),
+        ({"segments": ["a r 0 1"], "text.en": ["a x"]}, "text: no such file.* --text-field text.en"),
         ({"a.wav": [], "metadata.jsonl": [{"file_name": "b.wav"}]}, "its metadata names .*b.wav, which is not there"),
         ({"notes.txt": []}, "a folder without Shar's"),
         ({"train-0.parquet": [], "test-0.parquet": []}, "it mixes test and train"),
         ({"dataset_dict.json": []}, "it holds several splits"),
         ({"nemo.json": [NEMO, "", {**NEMO, "duration": "n/a"}]}, 'nemo.json, line 3: duration is "n/a", expected sec'),
-        ({"nemo.json": [[NEMO]]}, "line 1: this is a NeMo entry among cuts. A NeMo manifest is JSON lines"),
         ({"nemo.json": [NEMO, {"audio_filepath": "b"}]}, "line 2: Object missing required field duration"),
         ({"nemo.json": [NEMO, '{"audio_filepath": "b", "dur']}, "line 2: not valid JSON"),
         ({"nemo.json": [{**NEMO, "text": None, "text_filepath": "a.txt"}]}, "line 1: its transcript is in another"),
@@ -291,7 +359,7 @@ def test_a_stream_is_sampled_and_its_plan_filters_by_tokens_too():
 def test_bad_datasets_are_named(tmp_path):
     datasets = pytest.importorskip("datasets")
     table = datasets.Dataset.from_dict({"length": [3, 4], "text": ["a", "b"]})
-    with pytest.raises(InputError, match=r"no column gives the length of the audio \(it has length, text\)"):
+    with pytest.raises(InputError, match="length could be in seconds, samples or frames.*--duration-field length/"):
         preflight.scan(table)
     with pytest.raises(InputError, match="several splits"):
         preflight.scan(datasets.DatasetDict(train=table))

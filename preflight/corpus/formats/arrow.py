@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from preflight.corpus.columns import Chunk
+from preflight.corpus.fields import Fields
 from preflight.corpus.formats.layout import Layout, ModelInput
 from preflight.corpus.hf_tokenizers import first_line
 from preflight.corpus.inputs import Input
@@ -58,16 +59,27 @@ def tasks(given: Input) -> Iterator[Task]:
     done = 0
     for path in _files_of(given.path):
         try:
-            for task in batch_tasks(*_open(path), done):
+            for task in batch_tasks(*_open(path, given.fields), done):
                 done += task.data.num_rows
                 yield task
         except errors as error:
             raise InputError(f"{path}: cannot be read ({first_line(error)}). Copy or write it again.") from None
 
 
-def layout_of(name: str, schema: pyarrow.Schema, model_input: ModelInput | None = None, folder: str = "") -> Layout:
+def layout_of(
+    name: str,
+    schema: pyarrow.Schema,
+    model_input: ModelInput | None = None,
+    folder: str = "",
+    fields: Fields = Fields(),  # noqa: B008
+    batches: Callable[[list[str]], Iterable[pyarrow.RecordBatch]] = lambda names: (),
+) -> Layout:
+    """``batches`` gives the named columns, for a look at their first rows."""
     lists = {field.name: hasattr(getattr(field.type, "storage_type", field.type), "value_field") for field in schema}
-    return Layout.of(name, lists, model_input, folder)
+    strings = [field.name for field in schema if "string" in str(field.type) and not field.type.num_fields]
+    first = next(iter(batches(strings)), None) if strings else None
+    sample = [] if first is None else first.slice(0, HEAVY_ROWS).to_pylist()
+    return Layout.of(name, lists, model_input, folder, fields, sample)
 
 
 def rows_at_a_time(layout: Layout) -> int:
@@ -80,15 +92,16 @@ def batch_tasks(layout: Layout, batches: Iterable[pyarrow.RecordBatch], first_ro
         first_row += batch.num_rows
 
 
-def _open(path: str) -> tuple[Layout, Iterable[pyarrow.RecordBatch]]:
+def _open(path: str, fields: Fields) -> tuple[Layout, Iterable[pyarrow.RecordBatch]]:
     import pyarrow.parquet
 
     folder = os.path.dirname(path)
     if path.lower().endswith(".arrow"):
-        stream = pyarrow.ipc.open_stream(pyarrow.memory_map(path))
-        return layout_of(path, stream.schema, folder=folder), stream
+        table = pyarrow.ipc.open_stream(pyarrow.memory_map(path)).read_all()  # mapped, not copied
+        layout = layout_of(path, table.schema, None, folder, fields, lambda names: [table.select(names)])
+        return layout, table.select(layout.columns).to_batches(RECORDS_PER_CHUNK)
     file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
-    layout = layout_of(path, file.schema_arrow, folder=folder)
+    layout = layout_of(path, file.schema_arrow, None, folder, fields, lambda names: file.iter_batches(64, None, names))
     return layout, file.iter_batches(rows_at_a_time(layout), columns=layout.columns)
 
 

@@ -15,16 +15,23 @@ from preflight.corpus.workers import Task
 if TYPE_CHECKING:
     from lhotse.cut import Cut
 
+_KEYS = ({"supervisions"}, {"tracks"}, {"id", "sources"}, {"storage_type"}, {"id", "recording_id", "start", "channel"})
+
 
 def recognises(given: Input) -> bool:
     if not given.path:
         return isinstance(given.source, Iterable | AnyOrder)
     if given.path.endswith(".idxpack"):
         return True
-    return bool(manifest_paths(given.path)) if given.is_folder else {"id", "supervisions"} <= given.start[1].keys()
+    if given.is_folder:
+        return bool(manifest_paths(given.path))
+    item = given.start[1]  # lhotse's other manifests too, of which the reader says what they are
+    is_lhotse = any(keys <= item.keys() for keys in _KEYS) or str(item.get("type")).endswith("Cut")
+    return is_lhotse and "audio_filepath" not in item
 
 
 def tasks(given: Input) -> Iterable[Task]:
+    given.fields.require_unused(given.name, "lhotse cuts")
     if given.path:
         return file_tasks(given, cut_tasks, manifest_paths(given.path))
     paths = cutsets.backing_files(given.source) or []

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from preflight.corpus.columns import Chunk
+from preflight.corpus.fields import Fields
 from preflight.corpus.formats import arrow
 from preflight.corpus.formats.layout import Layout, ModelInput
 from preflight.corpus.inputs import Input
@@ -49,6 +50,7 @@ class DatasetRows:
     model_input: ModelInput | None = None
     sample_rows: int = SAMPLE_ROWS
     name: str = "the dataset"
+    fields: Fields = Fields()
 
     def __post_init__(self) -> None:
         if isinstance(self.dataset, dict):
@@ -63,7 +65,7 @@ class DatasetRows:
         lists = {
             name: isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0 for name, value in rows[0].items()
         }
-        layout = Layout.of(self.name, lists, self.model_input)
+        layout = Layout.of(self.name, lists, self.model_input, "", self.fields, rows)
         values = {name: [row.get(name) for row in rows] for name in layout.columns}
         if layout.kind == "input":
             values[layout.length] = [None if value is None else len(value) for value in values[layout.length]]
@@ -76,10 +78,18 @@ def recognises(given: Input) -> bool:
 
 def tasks(given: Input) -> Iterator[Task]:
     source = given.source if isinstance(given.source, DatasetRows) else DatasetRows(given.source)
+    source = source if given.fields == Fields() else replace(source, fields=given.fields)
     dataset, given.name = source.dataset, source.name
     # Under a transform, the stored columns are not what the model gets.
     if is_table(dataset) and not (source.model_input and dataset.format["type"] == "custom"):
-        layout = arrow.layout_of(source.name, dataset.data.schema, source.model_input)
+        layout = arrow.layout_of(
+            source.name,
+            dataset.data.schema,
+            source.model_input,
+            "",
+            source.fields,
+            lambda names: [dataset.data.table.select(names)],
+        )
         needed = dataset.with_format("arrow").select_columns(layout.columns)
         yield from arrow.batch_tasks(layout, needed.iter(max(arrow.rows_at_a_time(layout), 256)))
         return

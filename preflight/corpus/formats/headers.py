@@ -3,17 +3,22 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import BinaryIO, NamedTuple, cast
 
 from preflight.corpus.columns import Chunk, clip_chunk
+from preflight.corpus.faults import USUAL_RATE
+from preflight.corpus.fields import unit_advice
+from preflight.corpus.inputs import Input
 from preflight.corpus.manifests import Place
 from preflight.corpus.tokens import Tokenizer
 from preflight.corpus.workers import Task
 from preflight.errors import InputError
 
 CLIPS_PER_TASK = 512
+_PLACES = (("", ""), ("wavs", ".wav"), ("clips", ""), ("wavs", ""), ("", ".wav"), ("wav", ".wav"))
 
 
 class Clip(NamedTuple):
@@ -40,6 +45,24 @@ def read_header(audio: str | BinaryIO) -> tuple[float, int]:
     except (RuntimeError, TypeError) as error:
         cause = str(getattr(error, "error_string", error)).rstrip(".")
         raise ValueError(f"soundfile cannot read {name} ({cause})") from None
+
+
+def find_audio(folder: str, name: str) -> str:
+    """Where a table in ``folder`` keeps a file. Common Voice has ``clips``; LJSpeech has ``wavs``, and no suffixes."""
+    places = (os.path.join(folder, below, name) + suffix for below, suffix in _PLACES)
+    return name if "://" in name else next(filter(os.path.isfile, places), name)
+
+
+def sampling_rate(given: Input, audio: str) -> float:
+    """For lengths in samples: the user's, that of one of the files, or else 16 kHz, which a finding then says."""
+    if given.fields.per_second:
+        return given.fields.per_second
+    if given.fields.duration:
+        raise InputError(f"{given.name}: {unit_advice(given.fields.duration)}.")
+    with suppress(ValueError):
+        return read_header(audio)[1]
+    given.assumed_rate = USUAL_RATE
+    return USUAL_RATE
 
 
 def clip_tasks(name: str, clips: Iterable[Clip], advice: str) -> Iterator[Task]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from numbers import Real
@@ -15,15 +15,11 @@ import numpy as np
 
 from preflight.corpus.columns import Chunk, TableColumns, clip_chunk, count_per_row
 from preflight.corpus.faults import USUAL_RATE, Flag
+from preflight.corpus.fields import AUDIO_COLUMNS, ID_COLUMNS, UNITLESS_COLUMNS, Fields, first_of, unit_advice
 from preflight.corpus.formats.headers import read_header
+from preflight.corpus.lines import BadLine
 from preflight.corpus.tokens import Tokenizer
 from preflight.errors import InputError
-
-# In order of preference. Not length or input_length, which are seconds in some recipes and samples in others.
-SECONDS_COLUMNS = ("duration", "audio_duration", "duration_seconds", "seconds", "duration_ms")
-TEXT_COLUMNS = ("text", "sentence", "transcription", "transcript", "normalized_text", "raw_text")
-AUDIO_COLUMNS = ("audio", "speech", "wav", "audio_filepath", "file", "path")
-ID_COLUMNS = ("id", "audio_id", "utterance_id", "segment_id")
 
 WHISPER_BANDS, WHISPER_FRAMES, WHISPER_FRAME_SECONDS = (80, 128), 3000, 0.01
 SPEECH_BANDS = (4, 12, 28)  # enough of the features to see where the padding starts
@@ -54,11 +50,20 @@ class Layout:
     kind: Kind
     scale: float
     extra_seconds: float
+    ids_may_repeat: bool = False
 
     @classmethod
-    def of(cls, name: str, lists: Mapping[str, bool], model_input: ModelInput | None, folder: str = "") -> Layout:
-        """``lists`` says of each column whether its values are lists."""
-        seconds, audio = first_of(SECONDS_COLUMNS, lists), first_of(AUDIO_COLUMNS, lists)
+    def of(
+        cls,
+        name: str,
+        lists: Mapping[str, bool],
+        model_input: ModelInput | None,
+        folder: str = "",
+        fields: Fields = Fields(),  # noqa: B008
+        sample: Sequence[Mapping[str, object]] = (),
+    ) -> Layout:
+        """``lists`` says of each column whether its values are lists. ``sample`` is a few rows."""
+        seconds, audio = fields.length_column(name, lists), first_of(AUDIO_COLUMNS, lists)
         given = model_input or ModelInput("input_values", 1 / USUAL_RATE)
         is_prepared = lists.get(given.name, False)
         how: tuple[str, Kind, float, float]
@@ -66,19 +71,21 @@ class Layout:
         has_length = seconds or (audio and audio.lower() not in ("file", "path"))
         if lists.get("input_features") and not has_length and (model_input is None or given.is_padded):
             how = "input_features", "padded", WHISPER_FRAME_SECONDS, 0.0
-        elif is_prepared and ((model_input and not given.is_padded) or not has_length):
+        elif is_prepared and not fields.duration and ((model_input and not given.is_padded) or not has_length):
             how = given.name, "input", given.seconds_each, given.extra_seconds
         elif seconds:
-            how = seconds, "seconds", 0.001 if seconds.lower().endswith("_ms") else 1.0, 0.0
+            how = seconds[0], "seconds", seconds[1], 0.0
         elif audio:
             how = audio, "audio", 1.0, 0.0
+        elif unitless := first_of(UNITLESS_COLUMNS, lists):
+            raise InputError(f"{name}: {unit_advice(unitless)}.")
         else:
             raise InputError(
                 f"{name}: no column gives the length of the audio (it has {', '.join(lists) or 'none'}). "
-                "Add one named duration, in seconds, or rename the audio column to audio."
+                "Name it with --duration-field, or rename the audio column to audio."
             )
-        labels = "labels" if lists.get("labels") else None
-        text, row_id = first_of(TEXT_COLUMNS, lists), first_of(ID_COLUMNS, lists)
+        labels = "labels" if lists.get("labels") and not fields.text else None
+        text, row_id = fields.text_column(name, lists, () if labels else sample), first_of(ID_COLUMNS, lists)
         return cls(name, tuple(lists), text, labels, row_id, model_input is not None or text is None, folder, *how)
 
     @property
@@ -87,24 +94,43 @@ class Layout:
 
     def chunk(self, values: Mapping[str, Sequence[Any]], first_row: int, tokenizer: Tokenizer) -> Chunk:
         """``values`` has each of :attr:`columns`; the values of an input column are already their lengths."""
-        rows = range(first_row, first_row + len(values[self.length]))
-        texts, measured = values[self.text] if self.text else [None] * len(rows), []
-        for row, value, text in zip(rows, values[self.length], texts):
-            try:
-                measured.append(self._measure(value))
-                if not isinstance(text, str | None):
-                    raise ValueError(f"{self.text} is a {type(text).__name__}, expected text")
-            except ValueError as error:
-                advice = "Repair or remove the row" + ", or add a duration column" * (self.kind == "audio")
-                raise InputError(f"{self.name}, row {row}: {error}. {advice}.") from None
-        ids = list(map(str, values[self.id])) if self.id else [f"row {row}" for row in rows]
+        ids = None if self.id else [f"row {first_row + place}" for place in range(len(values[self.length]))]
+        try:
+            return self.read(values, ids, tokenizer)
+        except BadLine as fault:
+            raise InputError(f"{self.name}, row {first_row + fault.line}: {fault.cause}") from None
+
+    def read(self, values: Mapping[str, Sequence[Any]], names: list[str] | None, tokenizer: Tokenizer) -> Chunk:
+        """``names`` stand in for a column of ids. A :class:`BadLine` counts rows, from 0."""
+        lengths = values[self.length]
+        texts, rates = values[self.text] if self.text else [None] * len(lengths), [0] * len(lengths)
+        if self.kind in ("seconds", "input") and {*map(type, lengths)} <= {float, int} and {*map(type, texts)} <= {str, type(None)}:
+            with np.errstate(over="ignore", invalid="ignore"):
+                seconds = np.round(np.array(lengths, np.float64) * self.scale + self.extra_seconds, 8)
+        else:
+            seconds, texts = np.empty(len(lengths)), list(texts)
+            for place, value in enumerate(lengths):
+                try:
+                    (seconds[place], rates[place]), texts[place] = self._measure(value), self._text(texts[place])
+                except ValueError as error:
+                    advice = "Repair or remove the row" + ", or add a duration column" * (self.kind == "audio")
+                    raise BadLine(place, f"{error}. {advice}.") from None
+        ids = list(map(str, values[self.id])) if self.id else names or []
         # Labels are what the model will get, but they count as the scan's tokens only if its tokenizer made them.
         labels = self.labels if self.prefers_labels or tokenizer.unit.fingerprint.startswith("hf:") else None
-        seconds, rates = [pair[0] for pair in measured], [pair[1] for pair in measured]
         chunk = clip_chunk(ids, seconds, texts, rates, Tokenizer() if labels else tokenizer)
+        if self.ids_may_repeat or not self.id:
+            chunk.id_hashes = np.frombuffer(os.urandom(8 * len(ids)), np.uint64)  # so that none is a duplicate
         how = self.length, self.kind, self.scale, self.extra_seconds
         chunk.read_from = TableColumns(self.names, *how, self.text, labels)
         return _with_labels(chunk, values[labels], tokenizer, self.text is not None) if labels else chunk
+
+    def _text(self, value: object) -> str | None:
+        if isinstance(value, list | tuple) and all(isinstance(word, str) for word in value):
+            return " ".join(value)
+        if not isinstance(value, str | None):
+            raise ValueError(f"{self.text} is a {type(value).__name__}, expected text")
+        return value
 
     def _measure(self, value: object) -> tuple[float, int]:
         if value is None:
@@ -140,12 +166,6 @@ def _frames_before_padding(features: Sequence[Sequence[float]]) -> int:
     bands = np.array([np.asarray(features[band]) for band in SPEECH_BANDS])
     frames = int(np.flatnonzero((bands != bands[:, -1:]).any(axis=0)).max(initial=0)) + 1
     return WHISPER_FRAMES if frames == WHISPER_FRAMES - 1 else max(frames - 2, 1)  # two overlap the clip's end
-
-
-def first_of(wanted: Iterable[str], columns: Iterable[str]) -> str | None:
-    """The column with the first of the wanted names, in any letter case."""
-    named = {name.lower(): name for name in columns}
-    return next((named[name] for name in wanted if name in named), None)
 
 
 def _with_labels(chunk: Chunk, rows: Sequence[Any], tokenizer: Tokenizer, has_text: bool) -> Chunk:

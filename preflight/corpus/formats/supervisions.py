@@ -1,5 +1,6 @@
 """lhotse recordings with their supervisions: a cut for each supervision, as ``trim_to_supervisions`` makes them."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import NamedTuple, TypeVar, cast
@@ -27,7 +28,7 @@ class SupervisionRow(Struct, gc=False):
     id: str | int
     recording_id: str | int
     start: float
-    duration: float
+    duration: float | None
     text: str | None = None
 
 
@@ -56,6 +57,7 @@ def recognises(given: Input) -> bool:
 
 
 def tasks(given: Input) -> Iterator[Task]:
+    given.fields.require_unused(given.name, "lhotse supervisions")
     supervisions, recordings = cast(_Paired, given.source)
     for batch in batched(_rows(supervisions, SupervisionRow)):
         yield Task(partial(_convert, recordings()), batch, Place(given.name), run_here=True)
@@ -66,13 +68,14 @@ def _convert(
 ) -> list[Chunk]:
     cuts, refusals = [], set()
     for row in rows:
-        cut = Cut(str(row.id), duration=row.duration, supervisions=(Supervision(0.0, row.duration, row.text),))
+        seconds = math.nan if row.duration is None else row.duration
+        cut = Cut(str(row.id), duration=seconds, supervisions=(Supervision(0.0, seconds, row.text),))
         cuts.append(cut)
         if (recording := recordings.get(row.recording_id)) is None:
             refusals.add("supervisions whose recording is not listed")
             continue
         cut.recording = Recording(recording.sampling_rate)
-        if row.start + row.duration > recording.duration + 0.5 / max(recording.sampling_rate, 1):
+        if row.start + seconds > recording.duration + 0.5 / max(recording.sampling_rate, 1):
             cut.duration = round(recording.duration - row.start, 8)  # the cut ends where the audio does
     chunk = to_chunk(cuts, tokenizer)
     chunk.refusals = refusals
