@@ -32,6 +32,8 @@ class Job:
     memory: str | None
     dev: tuple[str, ...]
     tokenizer: str | None
+    text_field: str | None
+    duration_field: str | None
     world_size: int | None
     accumulation_steps: int | None
     speed_factors: tuple[float, ...] | None
@@ -143,6 +145,7 @@ class Job:
             tokenizer = tokenizer_for(self.saved_profile.token_unit, tokenizer, "The profile")
         with self._executor() as executor:
             how = {"workload": self.workload, "tokenizer": tokenizer, "executor": executor}
+            how |= {"text_field": self.text_field, "duration_field": self.duration_field}
             corpus = scan(self.manifests, weights=self.weights, **how)
             return corpus, scan(self.dev, **how) if self.dev else None
 

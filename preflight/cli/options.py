@@ -102,6 +102,10 @@ _SHARED = [
     ),
     click.option("--dev", multiple=True, metavar="MANIFEST", help="The validation set; repeat for several."),
     click.option("--tokenizer", metavar="FILE_OR_NAME", help="Default: the model's, or characters."),
+    click.option("--text-field", metavar="NAME", help="The column or key of the transcripts, or none."),
+    click.option(
+        "--duration-field", metavar="NAME[/N]", help="That of the lengths; N make a second, as in samples/16000."
+    ),
     click.option("--world-size", type=COUNT, metavar="N", help="GPUs that train together."),
     click.option("--accumulation-steps", type=COUNT, metavar="N", help="Batches whose gradients add up to one update."),
     click.option("--speed-factors", type=Numbers(), help="Speed perturbation after sampling, such as 0.9,1.1."),

@@ -43,9 +43,9 @@ def scan(
     executor: Executor | None = None,
     progress: bool = True,
 ) -> Corpus:
-    """Read the length and token count of every cut. No audio is opened.
+    """Read the length and token count of every cut. No audio is decoded.
 
-    >>> scan([{"duration": 1.5, "text": "good morning"}], tokenizer=str.split).tokens.tolist()
+    >>> preflight.scan([{"duration": 1.5, "text": "good morning"}], tokenizer=str.split).tokens.tolist()
     [2]
 
     :param sources: a path, ``"-"`` for stdin, a ``CutSet``, a dataset, or a list of those. See docs/inputs.md.

@@ -104,7 +104,11 @@ class Layout:
         """``names`` stand in for a column of ids. A :class:`BadLine` counts rows, from 0."""
         lengths = values[self.length]
         texts, rates = values[self.text] if self.text else [None] * len(lengths), [0] * len(lengths)
-        if self.kind in ("seconds", "input") and {*map(type, lengths)} <= {float, int} and {*map(type, texts)} <= {str, type(None)}:
+        if (
+            self.kind in ("seconds", "input")
+            and {*map(type, lengths)} <= {float, int}
+            and {*map(type, texts)} <= {str, type(None)}
+        ):
             with np.errstate(over="ignore", invalid="ignore"):
                 seconds = np.round(np.array(lengths, np.float64) * self.scale + self.extra_seconds, 8)
         else:

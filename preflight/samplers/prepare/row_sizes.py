@@ -11,8 +11,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from preflight.corpus.cutsets import is_cut, transcript
+from preflight.corpus.fields import SECONDS_COLUMNS, TEXT_COLUMNS
 from preflight.corpus.formats.headers import read_header
-from preflight.corpus.formats.layout import SECONDS_COLUMNS, TEXT_COLUMNS
 from preflight.errors import InputError
 from preflight.samplers.prepare.contents import USUAL_RATE, Path, leaves, shape_of
 
