@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
@@ -11,7 +12,10 @@ from preflight.corpus.corpus import Corpus
 from preflight.corpus.scanner import scan
 from preflight.corpus.sources import Scannable
 from preflight.corpus.tokenizers import tokenizer_for
+from preflight.memory.allocator import EXPANDABLE_SETTING, has_expandable_segments, requested_allocator
+from preflight.memory.budget import under_allocator
 from preflight.memory.profile import Profile
+from preflight.notes import Note
 from preflight.planning.capacity import Capacity
 from preflight.planning.selection import Selection
 from preflight.planning.settings import SamplerSettings
@@ -61,15 +65,18 @@ def check(
             scan_like(model, sources, progress),
             None if dev is None else scan_like(model, dev, progress),
         )
-        verdict = judged(model)
+        verdict = judged(under_allocator(model, requested_allocator()))
     else:
         from preflight.probing.calibration import calibrate
         from preflight.probing.confirmation import confirm_proposal
         from preflight.probing.stages import scanned
 
         corpus, dev_corpus = scanned(model, device, sources, dev, progress)
-        verdict = judged(calibrate(model, corpus, device, memory, dev=dev_corpus, progress=progress))
+        verdict = judged(
+            calibrate(model, corpus, device, memory, dev=dev_corpus, keep_allocator=True, progress=progress)
+        )
         verdict = confirm_proposal(verdict, judged, model, device, progress)
+    verdict = _with_allocator_remedy(verdict, judged)
     names = [source.name for source in corpus.sources]
     if all(source.format == "cuts" for source in corpus.sources) and all(map(os.path.exists, names)):
         verdict = with_checkpoint_fault(verdict, names)
@@ -83,6 +90,23 @@ def check(
     selection, capacity = Selection(corpus).within(**limits), Capacity(verdict.profile, verdict.budget)
     sampled = (selection.for_model(verdict.profile.limits).for_card(capacity) if filtered else selection).kept
     return structs.replace(verdict, replay=replay(corpus, sampled, settings, capacity, replay_epochs))
+
+
+def _with_allocator_remedy(verdict: Verdict, judged: Callable[[Profile], Verdict]) -> Verdict:
+    """Where the run has the default allocator and its batches do not fit: what the other one would allow."""
+    device = verdict.profile.device
+    can_switch = has_expandable_segments(device.torch_version) and requested_allocator() == "default"
+    fits = all(part.worst.fits for part in (verdict, verdict.validation) if part)
+    if fits or device.kind != "cuda" or device.allocator != "default" or not can_switch:
+        return verdict
+    other = judged(under_allocator(verdict.profile, "expandable_segments"))
+    if all(part.worst.fits for part in (other, other.validation) if part):
+        note = Note("fits_with_expandable_segments", {"setting": EXPANDABLE_SETTING})
+    elif other.nearest is not None and (duration := other.nearest.settings.max_duration):
+        note = Note("more_with_expandable_segments", {"setting": EXPANDABLE_SETTING, "max_duration": duration})
+    else:
+        return verdict
+    return structs.replace(verdict, notes=(note, *verdict.notes))
 
 
 def scan_like(profile: Profile, sources: Scannable | Corpus, progress: bool = True) -> Corpus:

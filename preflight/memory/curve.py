@@ -46,6 +46,7 @@ class Curve(Struct, frozen=True, kw_only=True):
     measurements: Annotated[tuple[Measurement, ...], Meta(min_length=1)]
     failures: tuple[Measurement, ...] = ()  # ran out of memory, and need at least their bytes
     term_caps: Coefficients | None = None  # where steps fail for a reason other than memory
+    passed: tuple[Shape, ...] = ()  # set only while a plan is being confirmed: these need no further run
 
     def mean_bytes(self, cuts: ArrayLike, seconds: ArrayLike, tokens: ArrayLike) -> np.ndarray:
         return self.resident_bytes + self._step_bytes(self.pieces, cuts, seconds, tokens)

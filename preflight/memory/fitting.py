@@ -9,10 +9,12 @@ from preflight.memory.curve import MAX_CUTS, Curve, Measurement, ProbedRange
 from preflight.memory.shape import GROWS_WITH_CUTS, TERMS, Shape
 
 MAX_PIECES = 3
-MARGIN = 0.02  # for the shapes between those that were run
-NOISY = 0.005  # between runs of one shape; rounding in an allocator stays below it
-NOISE_TAIL = 7  # standard deviations; random extra work in many layers has a long tail
+MARGIN = 0.02  # for the shapes between those that were run, so that they pass when they are
+SURE_RUNS = 3  # of one shape; the lowest of them is then unlikely to be a random peak
+NOISY = 0.001  # between runs of one shape; rounding in an allocator stays below it
+NOISE_TAIL = 6  # standard deviations; random extra work in many layers has a long tail
 MOST_PAST_JUMP = 0.10  # where peaks jump widely, the jump already shows most of the tail
+RARE_PEAK, RARE_PEAK_TAIL = 0.11, 25  # a model that draws a little at random may also draw a lot, now and then
 UNSEEN_JUMP = 0.25  # assumed where one shape both ran and ran out of memory
 LARGE_SHARE = 0.25  # of the largest step; smaller ones say little about batches near the budget
 
@@ -46,8 +48,12 @@ def fit_curve(
     )
     # A jump seen between two runs of one shape can come on top of a shape that was only seen low, and a million
     # steps reach further into the tail than any probe did.
-    tail = max(jump + noise, min(NOISE_TAIL * noise, jump + MOST_PAST_JUMP))
-    upper = np.vstack([envelope * (1 + 2 * noise + MARGIN), pieces * (1 + tail + MARGIN)])
+    tail = max(jump + noise, min(NOISE_TAIL * noise, jump + MOST_PAST_JUMP), min(RARE_PEAK_TAIL * noise, RARE_PEAK))
+    upper = np.vstack([envelope * (1 + 2 * noise + MARGIN), pieces * (1 + max(tail, MARGIN))])
+    # Where memory itself jumps at a shape, the spread comes on top of that.
+    needed = np.array([group.min() * (1 + jump) * (len(group) >= SURE_RUNS) for group in repeats])
+    if (needed > (design @ upper.T).max(axis=1)).any():
+        upper = np.vstack([upper, _raise_over(pieces, design, np.maximum(needed, highest)) * (1 + MARGIN)])
 
     seconds = np.array([max(min(run.step_seconds for run in group), 1e-9) for group in runs.values()])
     shapes = list(runs)

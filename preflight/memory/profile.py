@@ -9,13 +9,13 @@ from msgspec import Struct, structs
 
 from preflight import files
 from preflight.errors import InputError, ProfileMismatch
+from preflight.memory.allocator import Allocator, has_expandable_segments
 from preflight.memory.curve import Curve
 from preflight.memory.limits import Limits
-from preflight.memory.shape import Amount, Count, PositiveAmount, PositiveCount, Shape
+from preflight.memory.shape import Amount, Count, PositiveAmount, PositiveCount, Shape, Share
 from preflight.notes import Note
 from preflight.token_unit import TokenUnit
 
-Allocator = Literal["default", "expandable_segments"]
 Values = TypeVar("Values")
 
 
@@ -37,8 +37,16 @@ class Device(Struct, frozen=True, kw_only=True):
     holders: tuple[Holder, ...] = ()
     context_bytes: Count = 0  # this process's memory outside the allocator
     allocator: Allocator = "default"
+    fragmentation: Share | None = None  # measured under it, of the memory beside the weights and optimizer state
+    cannot_expand: bool = False  # expandable segments were wanted, but the user or the platform had them off
     torch_version: str = ""
     world_size: PositiveCount = 1  # of the process group that it was measured in
+
+    @property
+    def planned_allocator(self) -> Allocator:
+        """Tensors are the same size under both, so the default is planned for only where there is no choice."""
+        can_switch = self.kind == "cuda" and not self.cannot_expand and has_expandable_segments(self.torch_version)
+        return "expandable_segments" if can_switch else self.allocator
 
 
 class Loaders(Struct, frozen=True, kw_only=True):
@@ -110,6 +118,9 @@ class Profile(Struct, frozen=True, kw_only=True):
     model: Model
     device: Device
     steps: Count = 0  # run to measure it
+    calibration_steps: Count = 0  # the part of them before the latest confirmation
+    planned_runs: Count = 48  # how many different batches a plan may ask confirmation to run
+    buckets_only: bool = False  # the loop takes the plan's own batches, so lhotse's settings get few of those runs
     ooms: Count = 0  # provoked on the way
     notes: tuple[Note, ...] = ()
     setup: Setup | None = None

@@ -12,6 +12,7 @@ Count = Annotated[int, Meta(ge=0, le=2**62)]
 PositiveCount = Annotated[int, Meta(ge=1, le=2**62)]
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
 PositiveAmount = Annotated[float, Meta(gt=0, le=1e30)]
+Share = Annotated[float, Meta(ge=0, lt=1)]
 
 # B cuts, T seconds of the longest, U tokens of the longest.
 TERMS = ("1", "B", "BT", "BT²", "T²", "BU", "BU²", "BTU")
@@ -28,6 +29,10 @@ class Shape(Struct, frozen=True, order=True):
     def __str__(self) -> str:
         text = f" × {self.tokens:,} tokens" if self.tokens else ""
         return f"{self.cuts:,} × {format_seconds(self.seconds)}{text}"
+
+    def is_within(self, other: "Shape") -> bool:
+        """Then it needs no more memory than the other."""
+        return self.cuts <= other.cuts and self.seconds <= other.seconds and self.tokens <= other.tokens
 
     @property
     def terms(self) -> np.ndarray:

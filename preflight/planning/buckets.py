@@ -9,9 +9,11 @@ from preflight.memory.shape import Count, PositiveAmount, PositiveCount, Shape
 from preflight.planning.capacity import Capacity
 from preflight.planning.forecast import Forecast, forecast
 from preflight.planning.lengths import Lengths
+from preflight.planning.trials import passed_cuts, runs_allowed
 
 # A bucket must save this share of the steps: each one adds to the sampler's buffer and makes batches less random.
 BUCKET_COST = 0.0002
+PROHIBITIVE_COST = 1e9  # yet less than that of a bucket in which nothing fits
 
 
 class Bucket(Struct, frozen=True):
@@ -29,18 +31,35 @@ class Bucket(Struct, frozen=True):
 class BucketSearch:
     """Dynamic programming over duration edges and, inside each range of durations, over token edges.
 
-    A bucket costs its batches, the part-filled last one included, so a small corpus gets few buckets.
+    A bucket costs its batches, the part-filled last one included, so a small corpus gets few buckets. It also costs
+    a run to confirm, unless it keeps within a batch that has passed; that price rises until the runs are few enough.
     """
 
-    def __init__(self, lengths: Lengths, capacity: Capacity) -> None:
+    def __init__(self, lengths: Lengths, capacity: Capacity, is_dev: bool = False) -> None:
         self._lengths, self._capacity = lengths, capacity
         self._cells = np.append(lengths.first_cells(lengths.grid_seconds), len(lengths.edges))
         counts = np.add.reduceat(lengths.cuts, self._cells[:-1])
         self._below = np.pad(counts.cumsum(axis=0).cumsum(axis=1), ((1, 0), (1, 0)))
         self._sizes = capacity(lengths.grid_seconds[:, None], lengths.grid_tokens)
         self._bucket_cost = BUCKET_COST * (counts / np.maximum(self._sizes, 1)).sum() + 1e-3
+        self._passed = np.minimum(
+            passed_cuts(capacity, lengths.grid_seconds[:, None], lengths.grid_tokens), self._sizes
+        )
 
-        rows = len(counts)
+        allowed = runs_allowed(capacity, is_dev)[0]
+        self._run_cost = 0.0 if allowed else PROHIBITIVE_COST
+        while True:
+            self._search()
+            runs = sum(b.batch_size > passed_cuts(capacity, b.max_seconds, b.max_tokens) for b in self.best()[0])
+            if runs <= allowed or self._run_cost >= PROHIBITIVE_COST:
+                break
+            # What one more bucket saves falls with the square of their number.
+            self._run_cost = (self._run_cost + self._bucket_cost) * max(
+                runs / allowed, 1.1
+            ) ** 2 * 1.1 - self._bucket_cost
+
+    def _search(self) -> None:
+        rows = len(self._sizes)
         starts, stops = np.triu_indices(rows + 1, 1)
         cost = np.full((rows + 1, rows + 1), np.inf)
         cost[starts, stops] = self._split_tokens(starts, stops)[-1]
@@ -52,15 +71,17 @@ class BucketSearch:
     def _split_tokens(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """For each range of durations, the least cost of its first token classes: none, one, two, ..."""
         below = (self._below[stops] - self._below[starts]).T.copy()
-        sizes = self._sizes[stops - 1].T.copy()
+        sizes, passed = self._sizes[stops - 1].T.copy(), self._passed[stops - 1].T.copy()
         best = np.zeros_like(below)
         for top in range(1, len(below)):
-            best[top] = (best[:top] + self._cost(below[top] - below[:top], sizes[top - 1])).min(axis=0)
+            best[top] = (best[:top] + self._cost(below[top] - below[:top], sizes[top - 1], passed[top - 1])).min(axis=0)
         return best
 
-    def _cost(self, cuts: np.ndarray, size: np.ndarray) -> np.ndarray:
-        # A size of 0 makes any cut cost more than all other choices together.
-        return np.ceil(cuts / np.maximum(size, 1e-12) - 1e-6) * (cuts > 1e-6) + self._bucket_cost * (cuts > 1e-6)
+    def _cost(self, cuts: np.ndarray, size: np.ndarray, passed: np.ndarray) -> np.ndarray:
+        batches = _batches(cuts, size) + (self._bucket_cost + self._run_cost)
+        if self._capacity.profile.train.passed:
+            batches = np.minimum(batches, _batches(cuts, passed) + self._bucket_cost)
+        return batches * (cuts > 1e-6)
 
     def best(self, max_cut_seconds: float = np.inf) -> tuple[tuple[Bucket, ...], Forecast]:
         lengths = self._lengths
@@ -76,7 +97,11 @@ class BucketSearch:
                 cuts = lengths.cuts[cells, low:high].sum()
                 if cuts:
                     seconds, tokens = float(lengths.grid_seconds[stop - 1]), int(lengths.tokens[cells, low:high].max())
-                    buckets.append(Bucket(seconds, tokens, int(min(self._capacity(seconds, tokens), most))))
+                    size = int(min(self._capacity(seconds, tokens), most))
+                    passed = min(int(passed_cuts(self._capacity, seconds, tokens)), size)
+                    if passed and _batches(cuts, passed) <= _batches(cuts, size) + self._run_cost:
+                        size = passed
+                    buckets.append(Bucket(seconds, tokens, size))
                     totals.append((*run, cuts, lengths.audio[cells, low:high].sum(), tokens))
         first, last, cuts, audio, tokens_of = np.array(totals).T
         batches = np.maximum(np.ceil(cuts / [bucket.batch_size for bucket in buckets] - 1e-9), 1)
@@ -89,7 +114,11 @@ class BucketSearch:
         below = self._below[stop] - self._below[start]
         edges = [len(best) - 1]
         while top := edges[0]:
-            edges.insert(
-                0, int((best[:top] + self._cost(below[top] - below[:top], self._sizes[stop - 1, top - 1])).argmin())
-            )
+            cost = self._cost(below[top] - below[:top], self._sizes[stop - 1, top - 1], self._passed[stop - 1, top - 1])
+            edges.insert(0, int((best[:top] + cost).argmin()))
         return edges
+
+
+def _batches(cuts: np.ndarray, size: np.ndarray | int) -> np.ndarray:
+    """A size of 0 makes any cut cost more than all other choices together."""
+    return np.ceil(cuts / np.maximum(size, 1e-18) - 1e-6)

@@ -1,6 +1,6 @@
 """Levels 1 and 2: the best safe settings for lhotse's own DynamicBucketingSampler."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from msgspec import Struct, structs
@@ -12,8 +12,10 @@ from preflight.planning.forecast import Forecast, forecast
 from preflight.planning.keep import KeepRule
 from preflight.planning.lengths import Lengths, estimate_bins
 from preflight.planning.settings import SamplerSettings
+from preflight.planning.trials import runs_for
 
 MAX_LOST_SHARE = 0.02
+LEAST_SHARE_FOR_FEW_RUNS = 0.5  # of the largest safe max_duration
 BUCKET_COUNTS = (2, 3, 5, 8, 12, 20, 30, 40, 50)
 FIRST_CUTS = 10_000  # lhotse's num_cuts_for_bins_estimate
 RECIPE_BUFFER_PER_BUCKET = 2_000  # the least that icefall's recipes give, and 10,000 in all
@@ -111,6 +113,41 @@ def best_arguments(lengths: Lengths, capacity: Capacity, keep: KeepRule, bin_set
     level = _best(trials(), capacity, keep, np.inf)
     assert level is not None
     return level
+
+
+def with_few_runs(
+    level: SafeSettings,
+    lengths: Lengths,
+    capacity: Capacity,
+    keep: KeepRule,
+    bins: Bins,
+    ran: Sequence[Shape],
+    most: int,
+) -> SafeSettings:
+    """``max_duration`` is lowered until ``most`` runs, with those of the shapes in ``ran``, confirm the settings.
+
+    ``bins`` are the sampler's, whether given or estimated.
+    """
+    settings = level.settings
+    if len(runs_for(level.corners, capacity, ran, most)) <= most:
+        return level
+    envelope = Envelope(lengths, capacity, bins, settings.is_strict)
+
+    def corners(duration: int) -> list[Shape]:
+        return envelope.corners(structs.replace(settings, max_duration=duration))
+
+    def runs(duration: int, limit: float) -> int:
+        return len(runs_for(keep.bound(corners(duration)), capacity, ran, limit))
+
+    # Steps are cheaper than halved batches.
+    high = int(settings.max_duration or 1)
+    low = max(int(LEAST_SHARE_FOR_FEW_RUNS * high), 1)
+    most = max(most, runs(low, np.inf))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if runs(middle, most) <= most else (low, middle - 1)
+    typical = Envelope(lengths, capacity, ()) if settings.is_strict else envelope
+    return _level(typical, structs.replace(settings, max_duration=low), capacity, keep, corners(low))
 
 
 def _best(

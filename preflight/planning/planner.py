@@ -22,6 +22,7 @@ from preflight.planning.lhotse_settings import Bins, SafeSettings
 from preflight.planning.nothing_fits import OverBudget
 from preflight.planning.plan import Plan, PlannedData, Request, TighterLimits
 from preflight.planning.selection import Selection
+from preflight.planning.trials import runs_allowed, runs_for
 
 ROUND_LIMITS = (600, 300, 120, 60, 40, 30, 20, 15, 10, 8, 6, 4)
 PRICED_LIMITS = 5
@@ -122,9 +123,24 @@ class _Planner:
             return settings.strict_flags(lengths, self.capacity, self.keep, most_duration)
         return settings.best_flags(lengths, self.capacity, self.keep, bins, most_duration)
 
-    def assemble(self, lengths: Lengths, search: BucketSearch, flags: SafeSettings | None) -> Plan:
+    def assemble(self, lengths: Lengths, search: BucketSearch, flags: SafeSettings | None, is_dev: bool) -> Plan:
         buckets, outlook = search.best()
         bin_sets = [*self.geometric_bins, *self.bins.values()]
+        arguments = settings.best_arguments(lengths, self.capacity, self.keep, bin_sets)
+
+        # Each piece of advice makes do with the runs that confirm those before it, and with what is left.
+        allowed = runs_allowed(self.capacity, is_dev)[1]
+        runs = runs_for((bucket.shape for bucket in buckets), self.capacity)
+
+        def confirmable(level: SafeSettings, share: float) -> SafeSettings:
+            chosen = level.settings
+            bins = chosen.duration_bins or self.bins.get(chosen.num_buckets, ())
+            most = int(share * (allowed - len(runs)))
+            return settings.with_few_runs(level, lengths, self.capacity, self.keep, bins, runs, most)
+
+        if flags is not None:
+            flags = flags if is_dev else confirmable(flags, 0.75)  # validation's follow training's
+            runs += runs_for(flags.corners, self.capacity, runs)
         return Plan(
             profile=self.capacity.profile,
             budget=self.capacity.budget,
@@ -135,7 +151,7 @@ class _Planner:
             dropped=tuple(self.selection.dropped),
             repairable_seconds=self.selection.repairable_seconds,
             flags=flags,
-            arguments=settings.best_arguments(lengths, self.capacity, self.keep, bin_sets),
+            arguments=confirmable(arguments, 1),
             buckets=buckets,
             forecast=outlook,
             prices=(),
@@ -174,8 +190,10 @@ class _DevPlanner(_Planner):
                 settings.validation_flags(self.lengths, self.capacity, self.keep, {count: self.bins[count]}, duration)
                 for count in counts
             )
-            flags = max(filter(None, levels), key=lambda level: level.forecast.peak_bytes, default=None)
-        return self.assemble(self.lengths, BucketSearch(self.lengths, self.capacity), flags)
+            if found := list(filter(None, levels)):
+                worst = max(found, key=lambda level: level.forecast.peak_bytes)
+                flags = structs.replace(worst, corners=tuple(chain(*(level.corners for level in found))))
+        return self.assemble(self.lengths, BucketSearch(self.lengths, self.capacity, is_dev=True), flags, is_dev=True)
 
 
 class _TrainingPlanner(_Planner):
@@ -219,6 +237,8 @@ class _TrainingPlanner(_Planner):
             flags_audio = level.forecast.audio_per_step_seconds if level else None
             # Short cuts cost level 3 next to nothing, so its figure is that of the maximum alone.
             prices.append(TighterLimits(low, high, *lost, flags_audio, search.best(high)[1].audio_per_step_seconds))
+        result = self.assemble(lengths, search, flags, is_dev=False)
+        flags = result.flags
         limited = dev and flags and flags.settings.max_duration == dev.most_duration(flags.settings.num_buckets)
         notes = (Note("dev_limits_max_duration"),) if limited else ()
-        return structs.replace(self.assemble(lengths, search, flags), prices=tuple(prices), notes=notes)
+        return structs.replace(result, prices=tuple(prices), notes=notes)

@@ -98,7 +98,9 @@ def judge(
 ) -> Verdict:
     """The last three describe the user's own filter. Recipes apply its limits on length to training only."""
     profile.token_unit.require(corpus.token_unit, "The profile", "the corpus")
-    capacity = Capacity(profile, budget_for(profile.device, profile.model, memory, settings.world_size))
+    capacity = Capacity(
+        profile, budget_for(profile.device, profile.model, memory, settings.world_size, profile.device.allocator)
+    )
     selection = Selection(corpus).within(min_cut_seconds, max_cut_seconds).require_some()
     sampled = selection.kept.copy()
     selection.for_model(profile.limits).require_some().for_card(capacity)

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache, cached_property
 
 import torch
 
 from preflight.errors import InputError
-from preflight.memory.profile import Allocator, Device, Holder
+from preflight.memory.profile import Device, Holder
+from preflight.probing.allocator import allocator_in_use
 from preflight.probing.meter import Meter
 from preflight.units import GiB, format_bytes
 
@@ -15,13 +17,16 @@ from preflight.units import GiB, format_bytes
 USUAL_CONTEXT_BYTES = 1 * GiB
 
 
-def allocator_in_use() -> Allocator:
-    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
-    if "expandable_segments:True" in settings.replace(" ", "") and torch.__version__ >= "2.1":
-        return "expandable_segments"
-    # Newer versions also read other variables and can switch at run time; the segments themselves tell.
-    segments = torch.cuda.memory_snapshot() if torch.cuda.is_initialized() else []
-    return "expandable_segments" if any(segment.get("is_expandable") for segment in segments) else "default"
+# What each GPU's tensors came to at its last failed allocation, that one included.
+_wanted_bytes: dict[int, int] = {}
+
+
+@cache  # an observer cannot be removed
+def _watch_failures() -> None:
+    def note(index: int, size: int, *_: int) -> None:
+        _wanted_bytes[index] = max(_wanted_bytes.get(index, 0), torch.cuda.memory_allocated(index) + size)
+
+    torch._C._cuda_attach_out_of_memory_observer(note)
 
 
 class CudaMeter(Meter):
@@ -43,7 +48,12 @@ class CudaMeter(Meter):
                 "preflight measures PyTorch's native allocator. Remove backend: from PYTORCH_CUDA_ALLOC_CONF."
             )
 
+    @cached_property
+    def _is_default(self) -> bool:
+        return allocator_in_use(self.device) == "default"
+
     def describe(self) -> Device:
+        allocator = allocator_in_use(self.device)
         free, total = torch.cuda.mem_get_info(self.device)
         reserved = torch.cuda.memory_reserved(self.device)
         outside = max(total - free - reserved, 0)
@@ -66,7 +76,7 @@ class CudaMeter(Meter):
             others_bytes=outside - context,
             holders=holders,
             context_bytes=context,
-            allocator=allocator_in_use(),
+            allocator=allocator,
             torch_version=str(torch.__version__),
         )
 
@@ -90,15 +100,23 @@ class CudaMeter(Meter):
     def measuring(self) -> Iterator[None]:
         torch.cuda.synchronize(self.device)
         torch.cuda.reset_peak_memory_stats(self.device)
+        _watch_failures()
+        _wanted_bytes.pop(self.device.index, None)
         yield
         torch.cuda.synchronize(self.device)
-        self.peak_bytes = torch.cuda.max_memory_allocated(self.device)
+        # What the default allocator adds to a tensor depends on its cache, and is counted as fragmentation.
+        statistics = torch.cuda.memory_stats(self.device)
+        allocated = statistics["allocated_bytes.all.peak"]
+        self.peak_bytes = statistics.get("requested_bytes.all.peak", allocated) if self._is_default else allocated
 
     def live_bytes(self) -> int:
         return torch.cuda.memory_allocated(self.device)
 
     def failed_allocations(self) -> int:
         return torch.cuda.memory_stats(self.device).get("num_ooms", 0)
+
+    def wanted_bytes(self) -> int | None:
+        return _wanted_bytes.get(self.device.index)
 
     def release(self) -> None:
         with suppress(RuntimeError):  # after a device-side assert, the step's own error is the one to show

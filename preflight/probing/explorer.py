@@ -13,34 +13,51 @@ from preflight.notes import Note
 from preflight.probing.prober import Prober, StepResult
 
 MAX_OOMS = 2  # after these, only probes that provably fit are run
-NOISY_REPEATS = 20
+FIRST_REPEATS, NOISY_REPEATS = 3, 20
 UNCAPPED = 1e30
+
+
+class TokensSuspected(Exception):
+    """A step failed with more tokens than any that had run."""
+
+    def __init__(self, result: StepResult) -> None:
+        self.result = result
 
 
 class Explorer:
     """The probes of one kind of step, training or validation, and the curve through them."""
 
     def __init__(self, prober: Prober, usable_bytes: int, validation: bool = False, known: Curve | None = None) -> None:
-        self._prober, self._usable, self._validation = prober, usable_bytes, validation
+        self._prober, self.usable_bytes, self._validation = prober, usable_bytes, validation
         self.resident_bytes = known.resident_bytes if known else prober.resident_bytes
         self.measurements: list[Measurement] = list(known.measurements) if known else []
         self._known_caps = np.array((known and known.term_caps) or [UNCAPPED] * len(TERMS))
-        self._failures: list[Measurement] = list(known.failures) if known else []
+        self.failures: list[Measurement] = list(known.failures) if known else []
+        self.empties_cache = False  # before each probe
+        self.fragmented = False  # whether a probe failed though its tensors were within the budget
+        self.suspects_tokens = False  # then an error past the most tokens that ran raises TokensSuspected
+        self.explored: list[Shape] = []
         self._ceilings: list[Shape] = []
 
     def run(self, shape: Shape) -> StepResult:
+        if self.empties_cache:
+            self._prober.meter.release()
         outcome = self._prober.run(shape, self._validation)
         if outcome.ok:
             self.measurements.append(outcome.measurement)
+        elif outcome.status == "oom" and outcome.wanted_bytes is not None and outcome.wanted_bytes <= self.usable_bytes:
+            self.fragmented = True  # which says nothing of the tensors' size
         elif outcome.status == "oom":
             # Each failure counts for more than the last, so that a plan which keeps failing shrinks ever faster.
-            excess = (1 + 0.02 * len(self._failures)) * (self._usable - self.resident_bytes)
-            self._failures.append(Measurement(shape, int(self.resident_bytes + excess)))
+            excess = (1 + 0.02 * len(self.failures)) * (self.usable_bytes - self.resident_bytes)
+            self.failures.append(Measurement(shape, int(self.resident_bytes + excess)))
         elif outcome.status == "ceiling" and self.measurements and self._suspects(shape).any():
             if not self._ceilings:
                 cause = str(outcome.error).partition("\n")[0][:200]
                 self._prober.notes.append(Note("batch_ceiling", {"shape": str(shape), "cause": cause}))
             self._ceilings.append(shape)
+        elif self.suspects_tokens and outcome.measurement.shape.tokens > self.most_tokens():
+            raise TokensSuspected(outcome)
         else:
             self._prober.raise_failure(outcome)
         return outcome
@@ -49,13 +66,15 @@ class Explorer:
         """Run each corner in a batch that nearly fills the budget, and again to see how much peaks vary."""
         tops: list[Shape] = []
         for corner in corners:
-            corner = self._reach(corner)
-            top = self._fill(corner, most_cuts, first=not tops)
+            top = self._fill(self._reach(corner), most_cuts, first=not tops)
+            self.explored.append(corner)
             if top is not None and top not in tops:
-                for _ in range(1 if tops else 2):
+                # Confirmation runs many more large batches, so a model that seems steady needs few repeats here.
+                is_steady = self._validation or randomness(self.measurements, self.resident_bytes)[0] <= NOISY
+                if len(tops) < (1 if self._validation else FIRST_REPEATS) or not is_steady:
                     self.run(top)
                 tops.append(top)
-        if wordiest.tokens > max(measurement.shape.tokens for measurement in self.measurements):
+        if wordiest.tokens > self.most_tokens():
             self._reach(wordiest)  # the longest corner, which has its tokens, did not fit
         if self._validation or not tops:
             return
@@ -65,17 +84,17 @@ class Explorer:
             for shape in islice(cycle(tops), max(NOISY_REPEATS - repeats, 0)):
                 self.run(shape)
 
+    def most_tokens(self) -> int:
+        return max((measurement.shape.tokens for measurement in self.measurements), default=0)
+
     def curve(self) -> Curve:
         caps = self._caps()
         term_caps = None if (caps == UNCAPPED).all() else caps.tolist()
-        return fit_curve(self.measurements, self.resident_bytes, term_caps, self._failures)
-
-    def evidence(self) -> ProvenBound:
-        return ProvenBound(self.measurements, self.resident_bytes)
+        return fit_curve(self.measurements, self.resident_bytes, term_caps, self.failures)
 
     def stepping_stone(self, shape: Shape) -> Shape | None:
         """A smaller batch that provably fits, if this one could be far over the budget for all that is known."""
-        cuts = self._likely().most_cuts(shape.seconds, shape.tokens, self._usable)
+        cuts = self._likely().most_cuts(shape.seconds, shape.tokens, self.usable_bytes)
         return structs.replace(shape, cuts=cuts) if 0 < cuts < 0.75 * shape.cuts else None
 
     def _likely(self) -> ProvenBound:
@@ -89,9 +108,9 @@ class Explorer:
     def _goal(self, share: float) -> float:
         noise, jump = randomness(self.measurements, self.resident_bytes)
         caution = (
-            1 + jump + 3 * noise + 0.15 * len(self._failures) * (noise > NOISY or self._floor() < self._usable / 2)
+            1 + jump + 3 * noise + 0.15 * len(self.failures) * (noise > NOISY or self._floor() < self.usable_bytes / 2)
         )
-        return self._floor() + share * (self._usable - self._floor()) / caution
+        return self._floor() + share * (self.usable_bytes - self._floor()) / caution
 
     def _reach(self, corner: Shape) -> Shape:
         """The corner, or the nearest to it that fits as a batch of one."""

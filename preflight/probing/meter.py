@@ -35,6 +35,10 @@ class Meter(ABC):
     def failed_allocations(self) -> int:
         """A count that rises with each out-of-memory error, even one that the model catches."""
 
+    def wanted_bytes(self) -> int | None:
+        """If the last measured block failed in an allocator that fragments: its tensors then, and the one refused."""
+        return None
+
     def include(self, tensors: Iterable[torch.Tensor]) -> None:  # noqa: B027
         """Count tensors that a step holds but may not touch."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import logging
-import re
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from typing import Any, Literal
 
 import torch
 from msgspec import structs
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -26,7 +26,8 @@ from preflight.memory.profile import Device, Model
 from preflight.memory.shape import Shape
 from preflight.notes import Note
 from preflight.planning.nothing_fits import OverBudget
-from preflight.probing import inventory, ranks
+from preflight.probing import failures, inventory, ranks
+from preflight.probing.allocator import prefer_expandable_segments
 from preflight.probing.cpu_meter import CpuMeter
 from preflight.probing.cuda_meter import CudaMeter
 from preflight.probing.meter import DeviceName, Meter, resolve_device
@@ -37,14 +38,10 @@ from preflight.units import parse_bytes
 
 logger = logging.getLogger("preflight")
 
+COLD_FRAGMENTATION = 0.25
 MAX_WARM_UP_STEPS = 40  # a gradient scaler skips the optimizer until its scale has come down
 Status = Literal["ok", "oom", "ceiling", "error"]
 _SEVERITY = ("ok", "oom", "ceiling", "error")
-_OUT_OF_MEMORY = re.compile(r"out of memory|_STATUS_ALLOC_FAILED")
-_CEILING = re.compile(
-    r"32-bit index|32BitIndex|INT_MAX|numeric_limits<int|integer out of range|invalid configuration argument"
-    r"|CUDNN_STATUS_NOT_SUPPORTED|batch size exceeds"
-)
 
 
 @dataclass
@@ -52,6 +49,8 @@ class StepResult:
     status: Status
     measurement: Measurement
     error: BaseException | None = None  # this rank's own, or one that names the rank that failed
+    wanted_bytes: int | None = None  # of an OOM, as Meter.wanted_bytes
+    validation: bool = False
 
     @property
     def ok(self) -> bool:
@@ -64,16 +63,20 @@ def open_meter(device: DeviceName, memory: str | int | None) -> Meter:
 
 
 @contextmanager
-def probing(workload: Workload, meter: Meter, title: str, progress: bool) -> Iterator[Prober]:
+def probing(
+    workload: Workload, meter: Meter, title: str, progress: bool, keep_allocator: bool = False
+) -> Iterator[Prober]:
+    """Expandable segments stay on afterwards, since training needs them too."""
+    if wants_expandable := meter.device.type == "cuda" and not keep_allocator:
+        prefer_expandable_segments(meter.device)
     with ExitStack() as stack:
         stack.enter_context(meter.capped())
         stack.callback(meter.release)
         snapshot = Snapshot(meter.device)
         stack.callback(snapshot.restore)
         ranks.connect(meter.device)
-        prober = Prober(
-            workload, meter, snapshot, stack.enter_context(ProgressBar(title, unit=" steps", show=progress))
-        )
+        bar = stack.enter_context(ProgressBar(title, unit=" steps", show=progress))
+        prober = Prober(workload, meter, snapshot, bar, wants_expandable)
         stack.callback(register_optimizer_step_pre_hook(prober.on_optimizer_step).remove)
         with ranks.together():
             for item in workload.state:
@@ -89,6 +92,8 @@ def isolate(snapshot: Snapshot, modules: list[torch.nn.Module]) -> None:
             # Without collectives in a step, a rank that runs out of memory leaves no other waiting.
             snapshot.set(module, "require_backward_grad_sync", False)
             snapshot.set(module, "require_forward_param_sync", False)
+        if isinstance(module, torch.nn.SyncBatchNorm):
+            snapshot.set(module, "forward", partial(_BatchNorm.forward, module))
         for owner in (module, getattr(module, "config", None)):
             for name in ("layerdrop", "layer_drop"):
                 if isinstance(getattr(owner, name, None), float):
@@ -98,14 +103,17 @@ def isolate(snapshot: Snapshot, modules: list[torch.nn.Module]) -> None:
 class Prober:
     """In a process group, every rank runs the same shapes and gets the same outcomes."""
 
-    def __init__(self, workload: Workload, meter: Meter, snapshot: Snapshot, bar: ProgressBar) -> None:
+    def __init__(
+        self, workload: Workload, meter: Meter, snapshot: Snapshot, bar: ProgressBar, wants_expandable: bool
+    ) -> None:
         self.workload, self.meter = workload, meter
         self.limits = workload.effective_limits
-        self.steps = self.ooms = 0
+        self.steps = self.runs = self.ooms = 0  # a run is one shape, and can take several steps
         self.resident_bytes = 0
         self.notes: list[Note] = []
-        self._snapshot, self._bar = snapshot, bar
+        self._snapshot, self._bar, self._wants_expandable = snapshot, bar, wants_expandable
         self._calls_per_step = 1
+        self._small: Shape | None = None  # the first shape that ran
         self._optimizer_calls: list[int] = []  # the calls in which an optimizer stepped
         self._searched: set[bool] = set()  # whether training, and validation, were watched for unlisted modules
 
@@ -129,11 +137,20 @@ class Prober:
     def device(self) -> Device:
         """That of the rank with the least memory."""
         own = self.meter.describe()
-        tightest = min(ranks.gather(own), key=lambda device: budget_for(device, Model(name="")).usable_bytes)
+        tightest = min(
+            ranks.gather(own),
+            key=lambda device: budget_for(device, Model(name=""), allocator="expandable_segments").usable_bytes,
+        )
+        if "default" in ranks.gather(own.allocator):
+            tightest = structs.replace(tightest, allocator="default", cannot_expand=self._wants_expandable)
         return structs.replace(tightest, index=own.index, world_size=ranks.world_size())
 
     def budget(self, world_size: int | None = None) -> Budget:
-        return budget_for(self.device(), self.model(), world_size=world_size)
+        """For probes that each start with an empty cache, and so fragment less than training does."""
+        device = self.device()
+        if device.kind == "cuda" and device.allocator == "default":
+            device = structs.replace(device, fragmentation=COLD_FRAGMENTATION)
+        return budget_for(device, self.model(), world_size=world_size, allocator=device.allocator)
 
     def warm_up(self, shape: Shape) -> StepResult:
         """Step until the optimizer has its state. Returns the last step, which is a valid measurement."""
@@ -199,35 +216,41 @@ class Prober:
         else:
             seconds = shape.seconds * self.limits.shortest_factor if shortened else self.limits.longest(shape.seconds)
             own = self._run_here(shape, lambda: [structs.replace(shape, seconds=seconds)], validation)
-        results = ranks.gather((own.status, own.measurement, f"{type(own.error).__name__}: {own.error}"))
+        results = ranks.gather(
+            (own.status, own.measurement, f"{type(own.error).__name__}: {own.error}", own.wanted_bytes)
+        )
         rank = max(range(len(results)), key=lambda number: _SEVERITY.index(results[number][0]))
-        status, _, cause = results[rank]
+        status, _, cause, _ = results[rank]
         measurement = max((result[1] for result in results), key=lambda measured: measured.peak_bytes)
-        self.ooms += status == "oom"
+        self.runs, self.ooms = self.runs + 1, self.ooms + (status == "oom")
+        if status == "ok" and self._small is None:
+            self._small = measurement.shape
+        wanted = [result[3] for result in results if result[0] == "oom"]
         logger.debug(
             "%s %s: %s, %d bytes", "validation" if validation else "train", shape, status, measurement.peak_bytes
         )
         error = own.error if own.status == status else PreflightError(f"Rank {rank} failed on {shape} with {cause}")
-        return StepResult(status, measurement, error)
+        wanted_bytes = None if None in wanted else max(wanted, default=None)
+        return StepResult(status, measurement, error, wanted_bytes, validation)
 
     def _padded(self, shape: Shape) -> Shape:
         """Recorded as padded, so that no fit can credit a short cut with costing less."""
         return structs.replace(shape, seconds=max(shape.seconds, self.limits.pads_to_seconds or 0))
 
-    def raise_failure(self, outcome: StepResult) -> None:
+    def raise_failure(self, outcome: StepResult, more: str = "") -> None:
         """A failure that is not an OOM goes on as itself."""
         if outcome.status in ("error", "ceiling") and outcome.error is not None:
             note = f"preflight was running a batch of {outcome.measurement.shape}. This is not an out-of-memory error."
             if hasattr(outcome.error, "add_note"):
-                outcome.error.add_note(note)
+                outcome.error.add_note(note + more)
             else:
-                logger.error(note)
+                logger.error("%s", note + more)
             raise outcome.error
 
     def _run_here(self, shape: Shape, load: Callable[[], Sequence[object]], validation: bool) -> StepResult:
         step: Any = self.workload.eval_step if validation else self.workload.train_step
         calls = 1 if validation else self._calls_per_step
-        failures, start = self.meter.failed_allocations(), time.perf_counter()
+        failed_before, start = self.meter.failed_allocations(), time.perf_counter()
         error = None
         given: list[object] = []
         try:
@@ -243,14 +266,15 @@ class Prober:
         measurement = Measurement(shape, self.meter.peak_bytes, (time.perf_counter() - start) / calls)
         self._bar.update()
         status: Status = "ok"
-        if self.meter.failed_allocations() > failures or _is_out_of_memory(error):
+        is_large = self._small is not None and not shape.is_within(self._small)
+        if self.meter.failed_allocations() > failed_before or failures.is_out_of_memory(error, is_large):
             status, error = "oom", None
         elif error is not None:
-            status = "ceiling" if isinstance(error, RuntimeError) and _CEILING.search(str(error)) else "error"
+            status = "ceiling" if failures.is_ceiling(error) else "error"
             traceback.clear_frames(error.__traceback__)  # frees the step's tensors, and keeps the traceback
         if status != "ok":
             self._recover()
-        return StepResult(status, measurement, error)
+        return StepResult(status, measurement, error, self.meter.wanted_bytes())
 
     @contextmanager
     def _finding_modules(self, validation: bool) -> Iterator[None]:
@@ -268,9 +292,3 @@ class Prober:
             getattr(item, "_per_optimizer_states", {}).clear()
         gc.collect()
         self.meter.release()
-
-
-def _is_out_of_memory(error: BaseException | None) -> bool:
-    return isinstance(error, torch.cuda.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
-    )

@@ -28,6 +28,13 @@ def gather(value: Value) -> list[Value]:
     return values
 
 
+def published(name: str, value: str) -> list[str]:
+    """Every rank's value of a fact that does not change. It is no collective, so one rank may ask again alone."""
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"preflight/{name}/{rank()}", value)
+    return [store.get(f"preflight/{name}/{number}").decode() for number in range(world_size())]
+
+
 def require_same(value: object, what: str) -> None:
     if any(other != value for other in gather(value)):
         raise InputError(f"The ranks were given different {what}. Give each the whole corpus; the sampler splits it.")

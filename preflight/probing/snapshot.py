@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
 
-_NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, partial)
+_NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, partial, DataLoader, Dataset, Sampler)
 
 
 class Snapshot:

@@ -107,6 +107,15 @@ NOTES = {
     "checkpoint_one_rank_only": "lhotse 2 loads this sampler's state only on the GPU that saved it, so resuming in the "
     "middle of an epoch fails. Resume at the start of one, or use plan.sampler.",
     "short_cut_fails": "The model fails on a cut of {limit:g} s alone ({cause}).",
+    "many_tokens_fail": "The model fails on more than {limit} tokens ({cause}).",
+    "fits_with_expandable_segments": (
+        "This run has CUDA's default allocator, which wastes memory when shapes change. With {setting} in the "
+        "environment these batches should fit: set it and check again."
+    ),
+    "more_with_expandable_segments": (
+        "This run has CUDA's default allocator, which wastes memory when shapes change. With {setting} in the "
+        "environment, max_duration {max_duration} should fit: set both and check again."
+    ),
     "batch_ceiling": "Batch size is limited by more than memory: {shape} failed with: {cause}",
     "no_optimizer_step": "No torch optimizer stepped in train_step, so no optimizer state is counted.",
     "never_held": "Its worst batches still surprised after {rounds} rounds: peaks vary too wildly.",

@@ -63,7 +63,7 @@ class PlanBatchSampler:
         if not 0 <= self.rank < self.world_size:
             raise InputError(f"rank is {self.rank} and world_size {self.world_size}, expected 0 <= rank < world_size.")
         sharing = max(self.world_size, ranks.world_size(), plan.budget.world_size)
-        capacity = capacity_here(plan, sharing, None)
+        capacity = capacity_here(plan, sharing, None, self.world_size)
         budget = structs.replace(capacity.budget, usable_bytes=capacity.budget.usable_bytes - reserved_bytes)
         placement = Placement(plan, replace(capacity, budget=budget))
         self.sizes = placement.sizes

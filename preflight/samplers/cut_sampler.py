@@ -67,7 +67,7 @@ class PlanSampler(DynamicBucketingSampler):
         self._weights = None if weights is None and num_samples is None else reading.Weights(weights, num_samples)
         # A sampler inside a dataloader worker is told of one rank, though the process still holds DDP's buffers.
         ranks_sharing = max(self.world_size, ranks.world_size(), plan.budget.world_size)
-        self.placement = Placement(plan, capacity_here(plan, ranks_sharing, max_batch_seconds))
+        self.placement = Placement(plan, capacity_here(plan, ranks_sharing, max_batch_seconds, self.world_size))
         self._count = tokens
         self.tokenizer = Tokenizer() if tokens else tokenizer_for(plan.token_unit, tokenizer, "The plan")
         self.duration_bins = sorted({bucket.max_seconds for bucket in plan.buckets})[:-1]
