@@ -1,16 +1,19 @@
 """Real training steps on a sampler's batches, for the benchmarks and the GPU checks.
 
-The lengths and transcripts are the manifest's. The features are random, since memory and time do not depend on them.
+The lengths and transcripts are the manifest's. The audio is random, since memory and time do not depend on it.
 """
 
+import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, islice
 
 import torch
 
+import preflight
 from preflight.corpus.cutsets import transcript
 from preflight.probing.conformer import FEATURES, SIZES, ConformerTrainer
+from preflight.probing.precision import grad_scaler
 from preflight.probing.prober import open_meter
 
 
@@ -18,7 +21,7 @@ class ConformerTrainee:
     def __init__(self, name, device, tokenizer):
         self.trainer = ConformerTrainer(name, device, tokenizer)
         self.workload = self.trainer.workload()
-        self.optimizer = self.trainer.optimizer
+        self.tokenizer, self.optimizer = self.trainer.tokenizer, self.trainer.optimizer
 
     def train_on(self, cuts):
         trainer = self.trainer
@@ -28,7 +31,7 @@ class ConformerTrainee:
         targets = torch.ones(len(frames), int(tokens.max()), dtype=torch.long)
         labels = torch.tensor(ids.astype("int64")) % (trainer.model.vocabulary - 1) + 1
         targets[torch.arange(targets.shape[1]) < tokens[:, None]] = labels
-        features = torch.rand(len(frames), int(frames.max()), FEATURES, device=trainer.device)
+        features = torch.empty(len(frames), int(frames.max()), FEATURES, device=trainer.device).uniform_()
         trainer.train_on(features, frames, targets, tokens)
 
 
@@ -37,11 +40,14 @@ class RecipeTrainee:
         from preflight.integrations.icefall.recipe import load_recipe
 
         self.steps = load_recipe(recipe_dir, flags, device, tokenizer)
-        self.workload = self.steps.workload()
-        self.optimizer = self.steps.optimizer
+        self.tokenizer, self.optimizer = self.steps.tokenizer, self.steps.optimizer
         for group in self.optimizer.param_groups:
             group["lr"] = 1e-3  # there is no warm-up here
         self._batch_counts = count(0, 25)  # 1,000 steps pass through all of Zipformer's schedules
+
+    @property
+    def workload(self):
+        return self.steps.workload()
 
     def train_on(self, cuts):
         self.steps.set_batch_count(next(self._batch_counts))
@@ -49,9 +55,55 @@ class RecipeTrainee:
         self.steps.train_on(self.steps.batch_of(frames, [transcript(cut) for cut in cuts]))
 
 
-def trainee(model, device, tokenizer=None, flags=()):
+class TransformersTrainee:
+    """A plain fp16 loop around a Hugging Face model. It shares no code with the step that preflight measures."""
+
+    def __init__(self, name, device, vocabulary=None, layerdrop=None):
+        import transformers
+
+        from preflight.corpus import hf_tokenizers
+        from preflight.corpus.tokenizers import as_tokenizer
+
+        folder = hf_tokenizers.local_folder(name)
+        config = transformers.AutoConfig.from_pretrained(folder)
+        self.is_whisper = config.model_type == "whisper"
+        config.use_cache, config.vocab_size = False, vocabulary or config.vocab_size
+        if layerdrop is not None:
+            config.layerdrop = layerdrop
+        self.masks = transformers.AutoFeatureExtractor.from_pretrained(folder).return_attention_mask
+        family = transformers.AutoModelForSpeechSeq2Seq if self.is_whisper else transformers.AutoModelForCTC
+        with torch.device(device):
+            self.model = self.inner = family.from_config(config).to(device).train()
+        self.device, self.tokenizer = device, as_tokenizer(hf_tokenizers.load(name))
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-6, fused=True)
+        self.scaler = grad_scaler(True)
+
+    def train_on(self, cuts):
+        tokens = torch.tensor([max(len(self.tokenizer.encode(transcript(cut))), 1) for cut in cuts])
+        places = torch.arange(int(tokens.max()))
+        batch = {"labels": torch.where(places < tokens[:, None], 1 + places % 2, -100).to(self.device)}
+        if self.is_whisper:
+            batch["input_features"] = torch.randn(len(tokens), self.inner.config.num_mel_bins, 3000, device=self.device)
+        else:
+            samples = torch.tensor([round(cut.duration * 16000) for cut in cuts])
+            batch["input_values"] = torch.randn(len(samples), int(samples.max()), device=self.device)
+            if self.masks:
+                batch["attention_mask"] = (torch.arange(int(samples.max())) < samples[:, None]).int().to(self.device)
+        with torch.autocast("cuda", torch.float16):
+            loss = self.model(**batch).loss
+        self.scaler.scale(loss).backward()
+        self.scaler.unscale_(self.optimizer)
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+
+def trainee(model, device, tokenizer=None, flags=(), **options):
     if model in SIZES:
         return ConformerTrainee(model, device, tokenizer)
+    if model.startswith("hf:"):
+        return TransformersTrainee(model.removeprefix("hf:"), device, **options)
     return RecipeTrainee(model.removeprefix("icefall:"), flags, device, tokenizer)
 
 

@@ -51,14 +51,15 @@ def runs_for(
     sizes = _columns(corners)
     sizes[:, 1] = np.maximum(sizes[:, 1], padded)
     sizes = sizes[np.lexsort((-sizes[:, 0], -sizes[:, 2], -sizes[:, 1]))]
-    waiting = sizes[~(sizes[:, None] <= _columns([*capacity.profile.train.passed, *ran])).all(axis=2).any(axis=1)]
+    within = np.asarray((sizes[:, None] <= _columns([*capacity.profile.train.passed, *ran])).all(axis=2))
+    waiting = sizes[~within.any(axis=1)]
     runs: list[Shape] = []
     while len(waiting) and len(runs) <= most:
         # The longest takes in all that it can. More tokens often cost nothing, and cover the advice that follows.
         wordiest = [1, waiting[0, 1], sizes[sizes[:, 1] <= waiting[0, 1], 2].max()]
         others = np.maximum(np.vstack([waiting, wordiest]), waiting[0])
         joined = np.maximum.accumulate(np.vstack([waiting[0], others[_fit(others, capacity)]]))
-        cuts, seconds, tokens = largest = joined[max(np.count_nonzero(_fit(joined, capacity)) - 1, 0)]
+        cuts, seconds, tokens = largest = joined[max(int(np.count_nonzero(_fit(joined, capacity))) - 1, 0)]
         runs.append(Shape(int(cuts), float(seconds), int(tokens)))
         waiting = waiting[~(waiting <= largest).all(axis=1)]
     return runs

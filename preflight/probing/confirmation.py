@@ -100,7 +100,8 @@ class _Confirmation(Generic[Proposal]):
     """Only its own runs count, so that confirming again proves as much as the first time."""
 
     def __init__(self, prober: Prober, proposal: Proposal, propose: Callable[[Profile], Proposal]) -> None:
-        self.prober, self.first = prober, proposal.profile
+        self.prober: Prober = prober
+        self.first: Profile = proposal.profile
         self._propose: Callable[[Profile], Proposal] = propose
         self.proposal: Proposal = self._for_this_device(proposal)
         profile, usable = self.proposal.profile, self.proposal.budget.usable_bytes
@@ -120,7 +121,9 @@ class _Confirmation(Generic[Proposal]):
                 # One more round may try new batches. After that, the plan keeps to those that have passed.
                 self._propose_again(self._runs_left() - SPARE_RUNS if number == 0 else 0)
 
-        first, prober, proposal = self.first, self.prober, self.proposal
+        first: Profile = self.first
+        prober: Prober = self.prober
+        proposal: Proposal = self.proposal
         calibration_steps = first.calibration_steps or first.steps
         profile = structs.replace(
             proposal.profile,
@@ -132,7 +135,7 @@ class _Confirmation(Generic[Proposal]):
             ooms=first.ooms + prober.ooms,
             notes=tuple(dict.fromkeys([*first.notes, *prober.notes])),
         )
-        notes = [] if held else [Note("never_held", {"rounds": MAX_ROUNDS})]
+        notes: list[Note] = [] if held else [Note("never_held", {"rounds": MAX_ROUNDS})]
         dev = proposal.validation
         dev = dev and structs.replace(dev, profile=profile.for_validation(), confirmed=held)
         return structs.replace(

@@ -26,7 +26,7 @@ def _watch_failures() -> None:
     def note(index: int, size: int, *_: int) -> None:
         _wanted_bytes[index] = max(_wanted_bytes.get(index, 0), torch.cuda.memory_allocated(index) + size)
 
-    torch._C._cuda_attach_out_of_memory_observer(note)
+    torch._C._cuda_attach_out_of_memory_observer(note)  # type: ignore[attr-defined]
 
 
 class CudaMeter(Meter):

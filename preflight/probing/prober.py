@@ -230,7 +230,7 @@ class Prober:
             "%s %s: %s, %d bytes", "validation" if validation else "train", shape, status, measurement.peak_bytes
         )
         error = own.error if own.status == status else PreflightError(f"Rank {rank} failed on {shape} with {cause}")
-        wanted_bytes = None if None in wanted else max(wanted, default=None)
+        wanted_bytes = None if None in wanted else max(filter(None, wanted), default=None)
         return StepResult(status, measurement, error, wanted_bytes, validation)
 
     def _padded(self, shape: Shape) -> Shape:

@@ -208,7 +208,7 @@ def test_a_weighted_mix_is_planned_as_the_mix(tmp_path):
 
 
 def test_every_deduction_is_shown(tailed):
-    from preflight.memory.budget import FRAGMENTATION
+    from preflight.memory.budget import LEAST_FRAGMENTATION
 
     card = Device(kind="cuda", name="card", total_bytes=8000 * MiB, others_bytes=1000 * MiB, context_bytes=500 * MiB)
     budget = preflight.plan(tailed[1], COST.profile(device=card, accumulation_steps=4), world_size=2).budget
@@ -216,7 +216,7 @@ def test_every_deduction_is_shown(tailed):
         "other_processes": 1000 * MiB,
         "cuda_context": 500 * MiB,
         "nccl": 1024 * MiB,
-        "fragmentation": int(5476 * MiB * FRAGMENTATION["default"]),
+        "fragmentation": int(5476 * MiB * LEAST_FRAGMENTATION),
         "ddp_buckets": 2 * MiB,
         "accumulated_gradients": 2 * MiB,
     }
