@@ -23,7 +23,6 @@ from lhotse.dataset.sampling.dynamic_bucketing import FixedBucketBatchSizeConstr
 import preflight
 from benchmarks import corpora, oomptimizer, real_training
 from preflight.corpus.cutsets import transcript
-from preflight.memory.budget import FRAGMENTATION
 from preflight.units import parse_bytes
 
 WORST_BATCHES = 5
@@ -103,7 +102,6 @@ def compare(manifest, model, device, memory, steps, tokenizer=None, flags=(), ma
     }
     return {
         "cuts": len(corpus),
-        "reserve": FRAGMENTATION[plan.budget.allocator] * (device != "cpu"),
         "rows": [*rows, ideal],
     }
 

@@ -8,6 +8,7 @@ is probed with its real longest transcript, not 12 tokens a second, and a caller
 import numpy as np
 import torch
 
+from benchmarks import real_training
 from preflight import Shape
 from preflight.planning.lengths import estimate_bins
 from preflight.probing.prober import open_meter
@@ -25,9 +26,9 @@ def search(seconds, tokens, trainee, device, cap_bytes):
         failures = meter.failed_allocations()
         try:
             with meter.measuring():
-                trainee.workload.train_step(shape)
+                trainee.train_at(shape)
         except torch.cuda.OutOfMemoryError:
-            trainee.optimizer.zero_grad()
+            real_training.recover(trainee)
         return meter.failed_allocations() == failures
 
     with meter.capped():

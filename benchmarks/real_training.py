@@ -6,11 +6,11 @@ The lengths and transcripts are the manifest's. The audio is random, since memor
 import statistics
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count, islice
 
 import torch
 
-import preflight
 from preflight.corpus.cutsets import transcript
 from preflight.probing.conformer import FEATURES, SIZES, ConformerTrainer
 from preflight.probing.precision import grad_scaler
@@ -22,6 +22,7 @@ class ConformerTrainee:
         self.trainer = ConformerTrainer(name, device, tokenizer)
         self.workload = self.trainer.workload()
         self.tokenizer, self.optimizer = self.trainer.tokenizer, self.trainer.optimizer
+        self.scaler = self.trainer.scaler
 
     def train_on(self, cuts):
         trainer = self.trainer
@@ -31,8 +32,11 @@ class ConformerTrainee:
         targets = torch.ones(len(frames), int(tokens.max()), dtype=torch.long)
         labels = torch.tensor(ids.astype("int64")) % (trainer.model.vocabulary - 1) + 1
         targets[torch.arange(targets.shape[1]) < tokens[:, None]] = labels
-        features = torch.empty(len(frames), int(frames.max()), FEATURES, device=trainer.device).uniform_()
+        features = torch.rand(len(frames), int(frames.max()), FEATURES, device=trainer.device)
         trainer.train_on(features, frames, targets, tokens)
+
+    def train_at(self, shape):
+        self.workload.train_step(shape)
 
 
 class RecipeTrainee:
@@ -41,11 +45,12 @@ class RecipeTrainee:
 
         self.steps = load_recipe(recipe_dir, flags, device, tokenizer)
         self.tokenizer, self.optimizer = self.steps.tokenizer, self.steps.optimizer
+        self.scaler = self.steps.scaler
         for group in self.optimizer.param_groups:
             group["lr"] = 1e-3  # there is no warm-up here
         self._batch_counts = count(0, 25)  # 1,000 steps pass through all of Zipformer's schedules
 
-    @property
+    @cached_property
     def workload(self):
         return self.steps.workload()
 
@@ -53,6 +58,9 @@ class RecipeTrainee:
         self.steps.set_batch_count(next(self._batch_counts))
         frames = [round(cut.duration * 100) for cut in cuts]
         self.steps.train_on(self.steps.batch_of(frames, [transcript(cut) for cut in cuts]))
+
+    def train_at(self, shape):
+        self.workload.train_step(shape)
 
 
 class TransformersTrainee:
@@ -79,13 +87,19 @@ class TransformersTrainee:
         self.scaler = grad_scaler(True)
 
     def train_on(self, cuts):
-        tokens = torch.tensor([max(len(self.tokenizer.encode(transcript(cut))), 1) for cut in cuts])
+        self._step([cut.duration for cut in cuts], [len(self.tokenizer.encode(transcript(cut))) for cut in cuts])
+
+    def train_at(self, shape):
+        self._step([shape.seconds] * shape.cuts, [shape.tokens] * shape.cuts)
+
+    def _step(self, seconds, tokens):
+        tokens = torch.tensor(tokens).clamp(min=1)
         places = torch.arange(int(tokens.max()))
         batch = {"labels": torch.where(places < tokens[:, None], 1 + places % 2, -100).to(self.device)}
         if self.is_whisper:
             batch["input_features"] = torch.randn(len(tokens), self.inner.config.num_mel_bins, 3000, device=self.device)
         else:
-            samples = torch.tensor([round(cut.duration * 16000) for cut in cuts])
+            samples = torch.tensor([round(length * 16000) for length in seconds])
             batch["input_values"] = torch.randn(len(samples), int(samples.max()), device=self.device)
             if self.masks:
                 batch["attention_mask"] = (torch.arange(int(samples.max())) < samples[:, None]).int().to(self.device)
@@ -111,9 +125,24 @@ def trainee(model, device, tokenizer=None, flags=(), **options):
 class Run:
     steps: int = 0
     ooms: int = 0
-    peak_bytes: int = 0
+    retried_steps: int = 0  # in which the allocator had to free its cache
+    peaks: list = field(default_factory=list)
     audio_seconds: float = 0.0
     step_seconds: float = 0.0
+
+    @property
+    def peak_bytes(self):
+        return max(self.peaks, default=0)
+
+    def summary(self, allocatable_bytes):
+        """Fill is a step's peak over the memory beside the CUDA context."""
+        return {
+            "steps": self.steps,
+            "ooms": self.ooms,
+            "retried_steps": self.retried_steps,
+            "median_fill": round(statistics.median(self.peaks or [0]) / allocatable_bytes, 3),
+            "highest_fill": round(self.peak_bytes / allocatable_bytes, 3),
+        }
 
 
 def epochs(sampler):
@@ -125,21 +154,32 @@ def epochs(sampler):
 def train(model, batches, device, memory, steps, max_seconds=float("inf")):
     """Train under a cap of ``memory``. An OOM, even one that the model swallows, is counted and training goes on."""
     meter, run, start = open_meter(device, memory), Run(), time.monotonic()
+
+    def retries():
+        return torch.cuda.memory_stats(device).get("num_alloc_retries", 0) if meter.device.type == "cuda" else 0
+
     with meter.capped():
         for cuts in islice(batches, steps):
-            failures, began = meter.failed_allocations(), time.perf_counter()
+            failures, retried, began = meter.failed_allocations(), retries(), time.perf_counter()
             try:
                 with meter.measuring():
                     model.train_on(cuts)
             except torch.cuda.OutOfMemoryError:
-                model.optimizer.zero_grad()
+                recover(model)
             run.steps += 1
+            run.retried_steps += retries() > retried
             if meter.failed_allocations() > failures:
                 run.ooms += 1
             else:
                 run.step_seconds += time.perf_counter() - began
                 run.audio_seconds += sum(cut.duration for cut in cuts)
-                run.peak_bytes = max(run.peak_bytes, meter.peak_bytes)
+                run.peaks.append(meter.peak_bytes)
             if time.monotonic() - start > max_seconds:
                 break
     return run
+
+
+def recover(model):
+    """After an OOM, which can come between the scaler's unscale and its update."""
+    model.optimizer.zero_grad()
+    getattr(model.scaler, "_per_optimizer_states", {}).clear()

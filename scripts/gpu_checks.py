@@ -4,6 +4,7 @@
 
 A check is a module of checks/gpu/ with a function ``check``, and runs in a process of its own. Checks joined by +
 share the card. Each writes CHECK.json to the output folder. Without --icefall, Zipformer is left out.
+On the paper GPU (tests/paper_gpu), times mean nothing, and nor do values computed on the device.
 """
 
 import argparse
@@ -25,6 +26,7 @@ def parse_arguments():
     parser.add_argument("--manifest", default="examples/cuts.jsonl.gz")
     parser.add_argument("--tokenizer", help="a SentencePiece model; Zipformer needs one")
     parser.add_argument("--icefall", help="an icefall checkout, with k2 importable")
+    parser.add_argument("--model", help="a built-in model or hf:NAME, in place of each check's own")
     parser.add_argument("--only", default="", help="run only the models whose name holds this text")
     parser.add_argument("--steps", type=int, help="training steps of each run, instead of the check's own number")
     parser.add_argument("--seconds", type=float, default=3600, help="stop each training run after this long")
@@ -42,6 +44,7 @@ def run_inside(arguments):
     text = json.dumps({"seconds": round(time.monotonic() - start), **result}, default=str)
     (arguments.out / f"{arguments.inside}.json").write_text(text + "\n")
     print(arguments.inside, text, flush=True)
+    return '"error":' in text  # a check goes on past a run that failed
 
 
 def main():
