@@ -23,6 +23,9 @@ EXAMPLES = 3
 # and tokenizers. The absolute bounds catch a corpus that is small or wrong throughout.
 SLOW_FACTOR, SLOWEST_TOKENS_PER_SECOND, SLOW_MIN_SECONDS = 6, 0.3, 5.0
 FAST_FACTOR, FASTEST_TOKENS_PER_SECOND, FAST_MIN_TOKENS = 4, 100.0, 8
+SPOKEN_WORDS_PER_SECOND, TOKENS_IN_A_WORD = 5, 12  # at most; people do speak so, whatever the median
+# A rate that this many of an input's cuts share is its nature, as with commands in clips of a fixed length.
+COMMON_SHARE, COMMON_CUTS, LONGEST_COMMAND_SECONDS = 0.05, 10, 15.0
 
 FLAG_KINDS = {
     "supervision_outside_cut": Flag.STICKS_OUT,
@@ -113,7 +116,25 @@ def mismatched_text(corpus: Corpus) -> tuple[np.ndarray, np.ndarray, float]:
     median = float(np.median(rates[spoken], overwrite_input=True)) if spoken.any() else 0.0
     slowest, fastest = plausible_rates(median)
     slow = spoken & (rates < slowest) & (corpus.seconds >= SLOW_MIN_SECONDS)
-    return slow, spoken & (rates > fastest) & (corpus.tokens >= FAST_MIN_TOKENS), median
+    slow &= (rates < median / SLOW_FACTOR) | (corpus.seconds > LONGEST_COMMAND_SECONDS)
+    fast = spoken & (rates > fastest) & (corpus.tokens >= FAST_MIN_TOKENS)
+    rows = np.flatnonzero(fast)
+    words = corpus.words[rows].astype(np.int64)
+    is_speech = words <= SPOKEN_WORDS_PER_SECOND * corpus.seconds[rows]
+    fast[rows[is_speech & (corpus.tokens[rows] <= TOKENS_IN_A_WORD * words)]] = False
+    stop = 0
+    for source in corpus.sources:
+        own = slice(stop, stop := stop + source.cuts)
+        if _are_common(slow[own], spoken[own]):
+            slow[own] &= corpus.seconds[own] > LONGEST_COMMAND_SECONDS
+        if _are_common(fast[own], spoken[own]):
+            fast[own] &= rates[own] > FASTEST_TOKENS_PER_SECOND
+    return slow, fast, median
+
+
+def _are_common(odd: np.ndarray, spoken: np.ndarray) -> bool:
+    count, total = int(np.count_nonzero(odd)), int(np.count_nonzero(spoken))
+    return 2 * count > total or count >= max(COMMON_CUTS, COMMON_SHARE * total)
 
 
 def _speaking_rates(corpus: Corpus) -> list[Finding]:

@@ -128,6 +128,30 @@ def test_findings_name_their_cuts(tmp_path):
     assert corpus.total_seconds == pytest.approx(57 * 5 + 55.8)
 
 
+@pytest.mark.parametrize("tokenizer", [None, str.split])
+@pytest.mark.parametrize("seconds", [1.0, 5.0, 10.0])
+def test_short_words_and_commands_are_not_accused(seconds, tokenizer):
+    phrases = ["no", "go", "yes", "stop", "开灯", "turn on the lights in the kitchen"][: 6 if seconds > 1 else 5]
+    commands = [{"duration": seconds, "text": phrase} for phrase in phrases]
+    speech = [{"duration": 6.0, "text": sentence(80, row)} for row in range(2000)]
+    broken = [{"id": "long", "duration": 60.0, "text": "no"}]
+    for sources in (
+        commands,
+        commands * 300,
+        [commands * 5, speech],
+        [commands * 300, speech[:9]],
+        commands * 99 + speech,
+    ):
+        assert kinds(preflight.scan(sources, tokenizer=tokenizer)) == {}
+    assert kinds(preflight.scan([commands * 300, broken], tokenizer=tokenizer)) == {"text_too_short": ["long"]}
+
+
+def test_few_cuts_of_real_corpora_are_accused(shared):
+    for name, slow, fast in [("earnings21_cuts.jsonl.gz", 14, 19), ("nemo/egyptian_arabic.json.gz", 23, 0)]:
+        found = kinds(preflight.scan(shared / "data" / name))
+        assert [len(found.get(kind, ())) for kind in ("text_too_short", "text_too_long")] == [slow, fast]
+
+
 def test_a_corpus_without_text_has_no_findings(tmp_path):
     assert preflight.scan(write(tmp_path / "c.jsonl", [cut_dict(str(n), 10.0) for n in range(9)])).findings == ()
 
