@@ -14,6 +14,7 @@ import preflight
 from preflight import Plan, Profile
 from preflight.files import write_atomically
 from preflight.integrations import advice_for
+from preflight.samplers.matching import require_workload
 
 CUTS = cut_set(spoken(heavy_tailed(60)))
 CORPUS = preflight.scan(CUTS)
@@ -65,6 +66,13 @@ def test_version_1_keeps_each_frameworks_advice():
     assert "transducer/train.py --world-size 2" in advice_for(recipe).paste()["flags"]
     assert recipe.profile.model.loaders.world_size == 2
     assert trainer.for_trainer().effective_batch_size == 16 and len(trainer.profile.remedies) > 2
+
+
+def test_a_version_1_profile_still_matches_its_model():
+    profile = Plan.from_file(RELEASED / "plan-v1-gpu.json").profile
+    require_workload(profile, preflight.load_workload("conformer-small"))
+    with pytest.raises(preflight.ProfileMismatch):
+        require_workload(profile, preflight.load_workload("conformer-small", options={"precision": "bf16"}))
 
 
 def test_a_plan_is_pickled_without_its_corpus():

@@ -133,7 +133,8 @@ class Selection:
             seconds = float(self.corpus.seconds.sum(where=sound))
             self.repairable_seconds += seconds
             facts = facts | ({"sound_cuts": int(sound.sum()), "sound_seconds": seconds} if kind in RESIZED else {})
-        self.dropped += finding(self.corpus, kind, chosen, facts)
+        wordiest_first = self.corpus.tokens_per_second if kind in ("too_few_frames", "short_with_much_text") else None
+        self.dropped += finding(self.corpus, kind, chosen, facts, wordiest_first)
         self.kept &= ~chosen
 
 
