@@ -1,13 +1,16 @@
 """What the plots share: colours, scales and binning."""
 
 import math
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
+from matplotlib.transforms import ScaledTranslation
 
-FIGURE_INCHES = (5.6, 3.7)
+from preflight.units import printable
+
+FIGURE_INCHES = (5.6, 4.2)
+LEGEND_INCHES = 0.42  # below the axes: past the ticks and their label
 # Told apart with any colour vision.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = (
     "#0072b2",
@@ -32,9 +35,32 @@ def prepare(ax: Axes | None, title: str, xlabel: str, ylabel: str) -> Axes:
     return ax
 
 
-def legend(ax: Axes, **options: Any) -> None:
-    if ax.get_legend_handles_labels()[0]:
-        ax.legend(**{"fontsize": 8.5, "frameon": True, "edgecolor": "none", "framealpha": 0.85, **options})
+def legend(ax: Axes) -> None:
+    """Under the axes, where it covers nothing."""
+    if labels := ax.get_legend_handles_labels()[1]:
+        below = ax.transAxes + ScaledTranslation(0, -LEGEND_INCHES, ax.figure.dpi_scale_trans)
+        columns = len(labels) if sum(map(len, labels)) < 56 else (len(labels) + 1) // 2
+        ax.legend(
+            loc="upper center",
+            bbox_to_anchor=(0.47, 0),
+            bbox_transform=below,
+            ncol=columns,
+            fontsize=8.5,
+            frameon=False,
+            columnspacing=1.2,
+            handletextpad=0.5,
+        )
+
+
+def blank(ax: Axes, reason: str) -> Axes:
+    ax.text(0.5, 0.5, reason, ha="center", va="center", color=GREY, transform=ax.transAxes)
+    ax.set(xticks=[], yticks=[])
+    return ax
+
+
+def as_label(text: str) -> str:
+    """Users' text, which matplotlib must not read as a formula."""
+    return printable(text).replace("$", r"\$")
 
 
 def log_scale(ax: Axes, which: str, low: float, high: float) -> None:

@@ -1,4 +1,4 @@
-"""The memory model, the budget, and the price of a length limit."""
+"""The memory model, the budget, and what a length limit gains."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from preflight.units import GiB, MiB, format_bytes
 
 
 def fit(profile: Profile | Plan, *, ax: Axes | None = None) -> Axes:
-    """Each measured step against its prediction. The ticks above the points are the upper bound that plans use."""
+    """Each measured step against its prediction. The ticks above the points are the upper bound that plans use.
+
+    >>> ax = preflight.plots.fit(profile)
+    """
     plan, profile = (profile, profile.profile) if isinstance(profile, Plan) else (None, profile)
     largest = max(measurement.peak_bytes for measurement in profile.train.measurements)
     name, unit = ("GiB", GiB) if largest >= GiB else ("MiB", MiB)
@@ -28,16 +31,19 @@ def fit(profile: Profile | Plan, *, ax: Axes | None = None) -> Axes:
             bound = "upper bound" if curve is profile.train else None
             ax.plot(measured, curve.upper_bytes(*sizes) / unit, "_", color=GREY, markersize=6, label=bound)
     if plan is not None and plan.budget.usable_bytes < 3 * largest:
-        ax.axvline(plan.budget.usable_bytes / unit, color=RED, linewidth=1.3, label="budget")
+        ax.axvline(plan.budget.usable_bytes / unit, color=RED, linewidth=1.3, label="usable memory")
     ax.axline((0, 0), slope=1, color=GREY, linewidth=0.6)
     ax.set_xlim(left=0)
     ax.set_ylim(bottom=0)
-    legend(ax, loc="upper left")
+    legend(ax)
     return ax
 
 
 def breakdown(plan: Plan, *, ax: Axes | None = None) -> Axes:
-    """Where the card's memory goes in the plan's worst batch."""
+    """Where the GPU's memory goes in the plan's largest batch.
+
+    >>> ax = preflight.plots.breakdown(plan)
+    """
     model, curve, budget, worst = plan.profile.model, plan.profile.train, plan.budget, plan.forecast.worst_batch
     mean = float(curve.mean_bytes(*structs.astuple(worst)))
     parts = [
@@ -68,16 +74,19 @@ def priced_maxima(plan: Plan) -> list[TighterLimits]:
 
 
 def prices(plan: Plan, *, ax: Axes | None = None) -> Axes:
-    """Each tighter length limit: the hours that it keeps against the audio a step that it gives."""
-    ax = prepare(
-        ax, "The price of a length limit", "longest cut kept, and the share of the hours", "audio a step, seconds"
-    )
+    """Each tighter length limit: the hours that it keeps against the audio a step that it gives.
+
+    >>> ax = preflight.plots.prices(plan)
+    """
+    ax = prepare(ax, "What a length limit gains", "longest cut kept (and share of the hours)", "audio a batch, seconds")
     tighter_limits = priced_maxima(plan)
     places = np.arange(len(tighter_limits) + 1)
-    levels = [("plan.sampler", BLUE, plan.forecast, [price.sampler_audio_per_step_seconds for price in tighter_limits])]
+    levels = [
+        ("preflight's sampler", BLUE, plan.forecast, [price.sampler_audio_per_step_seconds for price in tighter_limits])
+    ]
     if plan.flags is not None:
         levels.append(
-            ("flags only", ORANGE, plan.flags.forecast, [p.flags_audio_per_step_seconds or 0 for p in tighter_limits])
+            ("flags alone", ORANGE, plan.flags.forecast, [p.flags_audio_per_step_seconds or 0 for p in tighter_limits])
         )
     for name, color, now, tighter in levels:
         audio = [now.audio_per_step_seconds, *tighter]
@@ -95,7 +104,8 @@ def prices(plan: Plan, *, ax: Axes | None = None) -> Axes:
             )
     limits = [plan.max_cut_seconds, *(price.max_cut_seconds for price in tighter_limits)]
     kept = [1.0, *(1 - price.lost_seconds / plan.kept_seconds for price in tighter_limits)]
-    ax.set_xticks(places, [f"{limit:.4g} s\n{share:.1%}" for limit, share in zip(limits, kept)])
-    ax.set(xlim=(-0.5, len(places) - 0.5), ylim=(0, ax.get_ylim()[1] * 1.25))
-    legend(ax, loc="upper left", ncol=2)
+    ax.set_xticks(places, [f"{limit:.4g} s ({share:.0%})" for limit, share in zip(limits, kept)])
+    ax.tick_params(axis="x", labelsize=7.5)
+    ax.set(xlim=(-0.5, len(places) - 0.5), ylim=(0, ax.get_ylim()[1] * 1.1))
+    legend(ax)
     return ax
