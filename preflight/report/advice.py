@@ -85,7 +85,7 @@ class Advice:
         return structs.replace(other, summary=summary) if ratio >= WORTHWHILE_GAIN else None
 
     def left_out(self) -> LeftOut | None:
-        return left_out.of_plan(self.plan, self.plan_path, self.noun)
+        return left_out.of_plan(self.plan, self.plan_path, self.noun, invocation=self.invocation)
 
     def notes(self) -> list[str]:
         """Worth knowing, and not a step."""
@@ -173,9 +173,9 @@ class Advice:
             code += f"\ndev_sampler = plan.validation.sampler(dev_cuts, shuffle=False{more})" * bool(plan.validation)
         else:
             text = f"Give this to your DataLoader as batch_sampler, with the {self.noun}s in the order scanned:"
-            code = f"batch_sampler = plan.batch_sampler({paste.sources_code(plan)}{more})"
+            code = f"batch_sampler = plan.batch_sampler({paste.sources_code(plan, self.invocation)}{more})"
             if plan.validation:
-                dev = paste.sources_code(plan.validation)
+                dev = paste.sources_code(plan.validation, self.invocation)
                 code += f"\ndev_batch_sampler = plan.validation.batch_sampler({dev}, shuffle=False{more})"
         return Option("sampler", "preflight's sampler", self.with_plan(text, code), plan.forecast)
 

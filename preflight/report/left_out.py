@@ -8,18 +8,25 @@ from preflight.corpus.corpus import Corpus
 from preflight.corpus.findings import Finding
 from preflight.planning.plan import Plan
 from preflight.report import paste, wording
+from preflight.report.invocation import Invocation
 from preflight.report.recommendation import LeftOut, Step
 from preflight.units import format_audio, format_seconds, plural, printable
 
 
-def of_plan(plan: Plan, plan_path: str | None, noun: str = "cut", corpus: Corpus | None = None) -> LeftOut:
+def of_plan(
+    plan: Plan,
+    plan_path: str | None,
+    noun: str = "cut",
+    corpus: Corpus | None = None,
+    invocation: Invocation | None = None,
+) -> LeftOut:
     corpus = corpus or plan.corpus
     if corpus is None:  # it was read from a file
         lost = sum(found.count for found in plan.dropped), sum(found.seconds for found in plan.dropped)
         totals = plan.kept_cuts + lost[0], plan.kept_seconds + lost[1]
         return LeftOut(summary(*lost, *totals, noun), reasons(plan.dropped, noun))
     remedy = None
-    if plan.repairable_seconds and (command := paste.fix_command(corpus, plan, plan_path)):
+    if plan.repairable_seconds and (command := paste.fix_command(corpus, plan, plan_path, invocation or Invocation())):
         remedy = fix_step(plan.repairable_seconds, command, noun)
     return of_findings(corpus, plan.dropped, remedy, noun)
 
@@ -66,8 +73,7 @@ def broken_sentences(plan: Plan, noun: str = "cut") -> list[str]:
         which = "it" if found.count == 1 else f"it and {found.count - 1:,} more like it"
         cost = f"Keeping {which} would make every batch smaller."
         if noun == "cut" and (limit := found.facts.get("max_duration_if_kept")):
-            cost = f"max_duration does not bound a batch that holds it, so keeping {which} would mean {limit}"
-            cost += f" instead of {plan.max_duration}." if plan.max_duration else "."
-            cost = cost if is_long else f"Keeping {which} would mean a max_duration of {limit}."
+            unbounded = "max_duration does not bound a batch that holds it. " * is_long
+            cost = f"{unbounded}Keeping {which} would mean a max_duration of only {limit}."
         sentences.append(f"{name} is {sizes}. {cost}")
     return sentences

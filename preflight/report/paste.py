@@ -16,7 +16,7 @@ from preflight.planning.faults import FLAG_FAULTS, Refusals
 from preflight.planning.keep import KeepRule
 from preflight.planning.plan import Plan
 from preflight.planning.settings import CLASS_NAMES, SamplerSettings
-from preflight.report.invocation import command_text
+from preflight.report.invocation import Invocation, command_text
 from preflight.token_unit import CHARACTERS, TokenUnit
 
 WIDTH = 78
@@ -99,21 +99,24 @@ def keep_lines(keep: KeepRule, seconds: str, tokens: str, more: Sequence[str] = 
     return [*lines, f"    return ({test})" if len(conditions) > 1 else f"    return {test}"]
 
 
-def fix_command(corpus: Corpus, plan: Plan, plan_path: str | None) -> str | None:
+def fix_command(corpus: Corpus, plan: Plan, plan_path: str | None, invocation: Invocation) -> str | None:
     """The command that splits and merges the cuts which the plan drops for their length."""
     if plan_path:
-        return fix_with(corpus, ["--plan", plan_path])
+        return fix_with(corpus, ["--plan", plan_path], invocation)
     words = ["--min-cut-seconds", repr(plan.min_cut_seconds), "--max-cut-seconds", repr(plan.max_cut_seconds)]
     words += ["--max-cut-tokens", str(plan.keep.max_cut_tokens)] if plan.keep.drops_by_tokens else []
     words += ["--one-supervision"] * bool(
         {"several_supervisions", "short_supervision"} & {f.kind for f in plan.dropped}
     )
-    return fix_with(corpus, words + (["--tokenizer", plan.token_unit.path] if plan.token_unit.path else []))
+    return fix_with(corpus, words + (["--tokenizer", plan.token_unit.path] if plan.token_unit.path else []), invocation)
 
 
-def fix_with(corpus: Corpus, options: list[str]) -> str | None:
+def fix_with(corpus: Corpus, options: list[str], invocation: Invocation) -> str | None:
     """A command for each input. None if one of them is no file that ``preflight fix`` can take."""
-    commands = []
+    if invocation.value("--duration-field"):
+        return None
+    commands, field = [], invocation.value("--text-field")
+    options = [*options, "--text-field", field] if field else options
     for source in corpus.sources:
         if source.format not in ("cuts", "nemo", "kaldi") or not os.path.exists(source.name):
             return None
@@ -133,9 +136,17 @@ def _fixed_name(source: Source) -> str:
     return next(path for path in paths if not os.path.exists(path))
 
 
-def sources_code(plan: Plan) -> str:
+def sources_code(plan: Plan, invocation: Invocation) -> str:
+    """Python for the data that the plan was made for, read as it was then."""
     names = [source.name for source in plan.corpus.sources] if plan.corpus else []
-    return repr(names[0] if len(names) == 1 else names) if names and all(map(os.path.exists, names)) else "dataset"
+    if not (names and all(map(os.path.exists, names))):
+        return "dataset"
+    code = repr(names[0] if len(names) == 1 else names)
+    given = {name: invocation.value(f"--{name.replace('_', '-')}") for name in ("text_field", "duration_field")}
+    if not any(given.values()):
+        return code
+    options = [f"{name}={value!r}" for name, value in (given | {"tokenizer": plan.token_unit.path}).items() if value]
+    return f"preflight.scan({code}, {', '.join(options)})"
 
 
 def as_path(path: str) -> str:

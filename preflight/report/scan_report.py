@@ -120,7 +120,7 @@ class ScanReport:
         values = {"--min-cut-seconds": low, "--max-cut-seconds": high, "--max-cut-tokens": limits.max_tokens}
         words = [word for flag, value in values.items() if value for word in (flag, repr(value))]
         words += ["--tokenizer", self.corpus.token_unit.path] if self.corpus.token_unit.path else []
-        seconds, command = self._selection.repairable_seconds, paste.fix_with(self.corpus, words)
+        seconds, command = self._selection.repairable_seconds, paste.fix_with(self.corpus, words, self.invocation)
         remedy = left_out.fix_step(seconds, command) if seconds and command else None
         return left_out.of_findings(self.corpus, self.dropped, remedy)
 

@@ -54,7 +54,7 @@ class StockRun:
         """lhotse estimates its buckets from the first cuts, so that flags depend on their order."""
         if self.current or self.settings.sampler != "bucketing" or self.settings.duration_bins is not None:
             return ""
-        return " (for CutSet.mux with seed 0)" if self.is_mix else " (for the cuts in this order)"
+        return " (safe for CutSet.mux with seed 0)" if self.is_mix else " (safe for this order of the manifest)"
 
 
 def cannot_checkpoint(plan: Plan) -> bool:

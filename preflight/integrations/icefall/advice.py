@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import textwrap
@@ -14,6 +15,7 @@ from preflight.integrations.icefall.script import OOM_CHECK, STATE, Place, Scrip
 from preflight.memory.profile import Profile
 from preflight.planning.keep import KeepRule
 from preflight.planning.plan import TighterLimits
+from preflight.planning.verdict import ASKED_FOR
 from preflight.report import paste, wording
 from preflight.report.advice import Advice, gain
 from preflight.report.invocation import Invocation
@@ -24,6 +26,7 @@ from preflight.units import format_seconds
 # Flags need the smallest edit, so they are recommended until preflight's sampler has this many times their audio.
 POOR_FLAGS, POOR_FLAGS_FOR_A_TAIL = 3.0, 2.0
 TAIL_SHARE, TAIL_GAIN = 0.12, 1.5  # a tail is this share of the hours at most, and costs flags this factor
+MAX_LOSS = 0.02
 INDENT = "    "
 
 
@@ -63,7 +66,9 @@ class RecipeAdvice(Advice):
         tail, corpus = self._tail, self.plan.corpus
         if tail is None or corpus is None or self.ranked[0].name != "sampler" or self.cannot_checkpoint:
             return super().alternative()
-        if (command := paste.fix_with(corpus, ["--max-cut-seconds", f"{tail.max_cut_seconds:g}"])) is None:
+        if (
+            command := paste.fix_with(corpus, ["--max-cut-seconds", f"{tail.max_cut_seconds:g}"], self.invocation)
+        ) is None:
             return super().alternative()
         summary = (
             f"To keep lhotse's sampler, split the cuts over {tail.max_cut_seconds:g} s. Flags then give about "
@@ -135,12 +140,7 @@ class RecipeAdvice(Advice):
         if loading := script.state_loading():
             call = textwrap.fill(loading.code, paste.WIDTH - 4, subsequent_indent=INDENT, break_long_words=False)
             edits.append(_replacing(script, loading, "", call))
-        if trimming := script.trimming():
-            edits.append(_replacing(script, trimming, "", "pass  # trimming would lose cuts from the fuller batches"))
         dev = plan.validation
-        if dev is not None and dev.dropped:
-            run = StockRun.of(plan, "arguments")
-            edits.append(_filter_step(script, "valid_dl", dev.keep, run))
         resume, why = _resume(command, is_safe=True)
         if plan.profile.model.loaders.dev_buckets is None and plan.num_buckets and dev and dev.kept_cuts < 1000:
             resume["--num-buckets"] = str(plan.num_buckets)  # validation takes it, and needs a cut for each
@@ -153,6 +153,8 @@ class RecipeAdvice(Advice):
         arguments += [f"state={STATE}"] * script.has(STATE)
         if memory := self.invocation.value("--memory"):
             arguments.append(f"memory={memory!r}")
+        if (share := self._unasked_share) > MAX_LOSS:
+            arguments.append(f"max_loss={min(math.ceil(share * 110) / 100, 1):g}")
         if cap := self.plan.request.max_batch_seconds:
             arguments.append(f"max_batch_seconds={cap:g}")
         call = f"sampler = preflight.icefall.sampler({', '.join(arguments)})"
@@ -164,6 +166,13 @@ class RecipeAdvice(Advice):
                 "params.max_duration = sampler.equivalent_max_duration",
             ]
         )
+
+    @property
+    def _unasked_share(self) -> float:
+        """Of the hours, in training or validation. Past a limit the sampler stops, unless it is told to go on."""
+        plans = filter(None, (self.plan, self.plan.validation))
+        lost = ((sum(f.seconds for f in one.dropped if f.kind not in ASKED_FOR), one.kept_seconds) for one in plans)
+        return max(seconds / (seconds + kept) for seconds, kept in lost)
 
     def _request_step(self, script: Script) -> Step | None:
         """The sampler plans for the cuts that it is given, so the recipe's filter gives way to the user's limits."""

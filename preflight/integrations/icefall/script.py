@@ -98,13 +98,6 @@ class Script:
         names = [argument.arg for argument in function.args.args] if function else ["sp"]
         return [name for name in names if name not in ("params", "model", "batch", "is_training") and self.has(name)]
 
-    def trimming(self) -> Place | None:
-        """The call that would cut the fuller batches back, and lose their cuts."""
-        for node in ast.walk(self._tree):
-            if isinstance(node, ast.Assign) and "filter_uneven_sized_batch(" in ast.unparse(node):
-                return self._place(node)
-        return None
-
     def _assignment(self, variable: str) -> ast.stmt | None:
         def assigns(node: ast.AST) -> bool:
             return isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == variable

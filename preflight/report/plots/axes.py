@@ -35,10 +35,10 @@ def prepare(ax: Axes | None, title: str, xlabel: str, ylabel: str) -> Axes:
     return ax
 
 
-def legend(ax: Axes) -> None:
+def legend(ax: Axes, inches_below: float = LEGEND_INCHES) -> None:
     """Under the axes, where it covers nothing."""
     if labels := ax.get_legend_handles_labels()[1]:
-        below = ax.transAxes + ScaledTranslation(0, -LEGEND_INCHES, ax.figure.dpi_scale_trans)
+        below = ax.transAxes + ScaledTranslation(0, -inches_below, ax.figure.dpi_scale_trans)
         columns = len(labels) if sum(map(len, labels)) < 56 else (len(labels) + 1) // 2
         ax.legend(
             loc="upper center",

@@ -99,15 +99,15 @@ def _draw_limits(
 ) -> float:
     """Shades where no cut can be, and returns how far right the plot must reach to show that."""
     left, right = across
-    far, heights = right * REACH, np.geomspace(*up, 200)
+    far, heights = right * REACH, np.geomspace(up[0] / 1.1, up[1] * 1.1, 200)
     model = (limits or (plan.profile.limits if plan else Limits())).for_manifest()
     edges = longest_alone(plan, heights, far) if plan else np.full(len(heights), far)
     nearest = min(edges.min(), model.max_cut_seconds or far)
     if nearest < 0.99 * far:
         right = min(max(right, nearest * 1.5), far)
     if edges.min() < right:
-        shade = {"facecolor": f"{RED}26", "edgecolor": RED, "linewidth": 1}
-        ax.fill_betweenx(heights, np.maximum(edges, left / 2), 2 * far, label="too large for the GPU", **shade)
+        area = ax.fill_betweenx(heights, np.maximum(edges, left / 2), 2 * far, label="too large for the GPU")
+        area.set(facecolor=f"{RED}26", edgecolor=RED)
 
     seconds = np.geomspace(left, far, 600)
     most = np.full(len(seconds), float(model.max_tokens or 2 * up[1]))
@@ -115,8 +115,8 @@ def _draw_limits(
         most = np.minimum(most, model.frames.frames(seconds))
     most[(seconds < model.min_cut_seconds) | (seconds > (model.max_cut_seconds or far))] = 0
     if (most[seconds < right] < up[1]).any():
-        shade = {"facecolor": f"{PURPLE}26", "edgecolor": PURPLE, "linewidth": 1}
-        ax.fill_between(seconds, np.maximum(most, up[0] / 2), 2 * up[1], label="past the model's limits", **shade)
+        area = ax.fill_between(seconds, np.maximum(most, up[0] / 2), 2 * up[1], label="past the model's limits")
+        area.set(facecolor=f"{PURPLE}26", edgecolor=PURPLE)
     asked = [edge for edge in (plan.request.min_cut_seconds, plan.request.max_cut_seconds) if edge] if plan else []
     for edge in asked:
         ax.axvline(edge, color=GREY, linestyle="--", linewidth=1.2, label="your limit" * (edge == asked[0]) or None)

@@ -83,10 +83,11 @@ def histogram(
             linewidth=1.6 * (number > 0),
             zorder=1 + (number > 0),
         )
-    (first, (values, shown)), *_ = zip(corpora.values(), columns.values())
-    if (gone := left_out(first, plan, limits)[0] & shown).any():
-        totals = np.maximum(_totals(first, values, gone, bins, by), floor)
-        ax.stairs(totals, bins.edges, baseline=floor, color=RED, label="left out", fill=True, linewidth=0, zorder=1.5)
+    name, first = next(iter(corpora.items()))
+    lost = _totals(first, columns[name][0], left_out(first, plan, limits)[0] & columns[name][1], bins, by)
+    if (mostly := lost > heights[name] / 2).any():  # a part of a bar would look far too large on a log scale
+        totals = np.where(mostly, heights[name], floor)
+        ax.stairs(totals, bins.edges, baseline=floor, color=RED, label="mostly left out", fill=True, zorder=1.5)
     top = max(totals.max() for totals in heights.values())
     log_scale(ax, "y", floor, top * 2)
     if by == "cuts":

@@ -18,7 +18,7 @@ def label_points(ax: Axes, labels: Iterable[tuple[float, float, str, str]], draw
     """Each label has its point, a name and a line of sizes. ``drawn`` has rows of x, y and the cost of hiding that."""
     to_axes = (ax.transData + ax.transAxes.inverted()).transform
     places, costs = to_axes(drawn[:, :2]), drawn[:, 2]
-    points_wide, points_high = ax.bbox.size * 72 / ax.figure.dpi
+    points_wide, points_high = np.array(ax.bbox.size) * 72 / ax.figure.dpi
     taken: list[tuple[np.ndarray, np.ndarray]] = []
     for x, y, name, sizes in labels:
         rows = [*textwrap.wrap(name, LINE_CHARACTERS, max_lines=MOST_LINES, placeholder="…"), sizes]
@@ -29,7 +29,7 @@ def label_points(ax: Axes, labels: Iterable[tuple[float, float, str, str]], draw
             high = low + size
             hidden = costs[((places > low - 0.015) & (places < high + 0.015)).all(axis=1)].sum()
             overlaps = sum(bool(((low < top) & (high > bottom)).all()) for bottom, top in taken)
-            options.append((1e6 * overlaps + hidden + 40 * np.hypot(*((low + high) / 2 - point)), low))
+            options.append((1e6 * overlaps + hidden + 150 * np.hypot(*((low + high) / 2 - point)), low))
         low = min(options, key=lambda option: option[0])[1]
         taken.append((low - 0.01, low + size + 0.01))
         ax.annotate(

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from preflight.memory.profile import Profile
 from preflight.planning.plan import Plan, TighterLimits
-from preflight.report.plots.axes import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, legend, prepare
+from preflight.report.plots.axes import BLUE, GREEN, GREY, LEGEND_INCHES, ORANGE, PURPLE, RED, SKY, legend, prepare
 from preflight.report.reasons import deduction_name
 from preflight.units import GiB, MiB, format_bytes
 
@@ -78,7 +78,9 @@ def prices(plan: Plan, *, ax: Axes | None = None) -> Axes:
 
     >>> ax = preflight.plots.prices(plan)
     """
-    ax = prepare(ax, "What a length limit gains", "longest cut kept (and share of the hours)", "audio a batch, seconds")
+    ax = prepare(
+        ax, "What a length limit gains", "longest cut kept, and the share of the hours", "audio a batch, seconds"
+    )
     tighter_limits = priced_maxima(plan)
     places = np.arange(len(tighter_limits) + 1)
     levels = [
@@ -104,8 +106,7 @@ def prices(plan: Plan, *, ax: Axes | None = None) -> Axes:
             )
     limits = [plan.max_cut_seconds, *(price.max_cut_seconds for price in tighter_limits)]
     kept = [1.0, *(1 - price.lost_seconds / plan.kept_seconds for price in tighter_limits)]
-    ax.set_xticks(places, [f"{limit:.4g} s ({share:.0%})" for limit, share in zip(limits, kept)])
-    ax.tick_params(axis="x", labelsize=7.5)
+    ax.set_xticks(places, [f"{limit:.4g} s\n{share:.1%}" for limit, share in zip(limits, kept)])
     ax.set(xlim=(-0.5, len(places) - 0.5), ylim=(0, ax.get_ylim()[1] * 1.1))
-    legend(ax)
+    legend(ax, LEGEND_INCHES + 0.15)
     return ax
