@@ -12,7 +12,7 @@ from functools import cached_property
 from msgspec import structs
 
 from preflight.planning.plan import Plan
-from preflight.report import left_out, paste, reasons, stock, wording
+from preflight.report import left_out, paste, poor_flags, reasons, stock, wording
 from preflight.report.invocation import Invocation
 from preflight.report.recommendation import LeftOut, Option, Recommendation, Step
 from preflight.report.stock import StockRun
@@ -56,7 +56,9 @@ class Advice:
     def causes(self) -> list[str]:
         """What shaped the answer. They stand before the steps, so keep them few and short."""
         causes = [*wording.sharing_sentences(self.plan.budget), *left_out.broken_sentences(self.plan, self.noun)]
-        return causes + [stock.CANNOT_CHECKPOINT] * (self.cannot_checkpoint and self.ranked[0].name == "sampler")
+        if not self.reads_cuts or self.ranked[0].name != "sampler":
+            return causes
+        return causes + poor_flags.sentences(self.plan) + [stock.CANNOT_CHECKPOINT] * self.cannot_checkpoint
 
     def options(self) -> list[Option]:
         """Every safe way to train, the recommended one first."""

@@ -14,7 +14,6 @@ from preflight.planning.settings import SamplerSettings
 from preflight.report import paste
 from preflight.report.recommendation import Step
 
-EXPANDABLE_SEGMENTS = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 CANNOT_CHECKPOINT = "With lhotse 2, lhotse's own sampler would crash at the first checkpoint on this data."
 RESUME_WARNING = " Resume at the start of an epoch: a saved sampler state would restore the old limit."
 USE_LHOTSE_1 = Step("Install lhotse 1, whose samplers can be checkpointed:", "pip install 'lhotse<2'", language="sh")
@@ -65,12 +64,8 @@ def cannot_checkpoint(plan: Plan) -> bool:
     return fault in ("not_indexed", "sampler_kind")
 
 
-def allocator_setting(budget: Budget) -> str | None:
-    return EXPANDABLE_SEGMENTS if budget.allocator == "expandable_segments" else None
-
-
 def allocator_steps(budget: Budget) -> list[Step]:
-    setting = allocator_setting(budget)
+    setting = budget.allocator_setting
     text = "Set this where you train; without it these settings can run out of memory:"
     return [Step(text, f"export {setting}", "allocator", "sh")] if setting else []
 

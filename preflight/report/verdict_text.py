@@ -36,7 +36,7 @@ def recommendation(verdict: Verdict, advice: type[Advice] = Advice, scan: Invoca
         steps=steps,
         left_out=_left_out(verdict),
         alternative=alternative,
-        notes=tuple(_notes(verdict)),
+        notes=tuple(note for note in _notes(verdict) if not alternative or note != alternative.summary),
     )
 
 
@@ -124,6 +124,8 @@ def _advice(verdict: Verdict, advice: type[Advice], scan: Invocation) -> tuple[t
     if any(note.kind in CHECKPOINT_FAULTS for note in verdict.notes):
         first = "If your script saves its sampler in checkpoints, install lhotse 1, or it will crash there:"
         changes.append(structs.replace(stock.USE_LHOTSE_1, text=first))
+    if note := next((note for note in verdict.notes if note.kind == "fits_with_expandable_segments"), None):
+        return tuple(changes), Option("allocator", "expandable segments", (), summary=reasons.note_text(note))
     summary = "For fuller batches that keep long and short cuts, let preflight choose the batches."
     return tuple(changes), Option("sampler", "preflight's sampler", (planning,), summary=summary)
 

@@ -14,7 +14,7 @@ from preflight.errors import InputError
 from preflight.integrations.icefall.saved import SavedFile
 from preflight.integrations.icefall.script import Script
 from preflight.memory.budget import Budget
-from preflight.report import paste, stock
+from preflight.report import paste
 from preflight.report.invocation import Invocation, command_text, value_of, with_values
 
 
@@ -66,7 +66,7 @@ class TrainCommand:
         return max(finished) + 1 if finished else int(stated) if stated and stated.isdigit() else None
 
     def _environment(self, with_allocator: bool) -> str:
-        settings = [stock.allocator_setting(self._budget) if with_allocator else None]
+        settings = [self._budget.allocator_setting if with_allocator else None]
         gpu = int(self._invocation.value("--gpu") or 0)
         if gpu and self._budget.world_size == 1:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -24,6 +24,7 @@ class Place:
     indent: str
     variable: str = ""  # that is assigned there
     code: str = ""
+    is_nested: bool = False  # under an if
 
     def __str__(self) -> str:
         first, count = self.edit.first_line, self.edit.lines
@@ -55,11 +56,12 @@ class Script:
     def length_filter(self, loader: str) -> Place | None:
         """The line that filters, by their lengths, the cuts of ``train_dl`` or ``valid_dl``."""
         made = self.before_loader(loader)
-        for node in reversed(self._run if made else []):
-            found = re.fullmatch(r"(\w+) = \1\.filter\((\w+)\)", ast.unparse(node))
-            test = ast.unparse(self._functions[found[2]]) if found and found[2] in self._functions else ""
-            if found and made and found[1] == made.variable and re.search(r"\.(duration|num_frames)\b", test):
-                return self._place(node, found[1], found[2])
+        statements = [node for top in self._run for node in ([top, *top.body] if isinstance(top, ast.If) else [top])]
+        for node in reversed(statements if made else []):
+            if (found := re.fullmatch(r"(\w+) = \1\.filter\((.+)\)", ast.unparse(node))) and made:
+                test = ast.unparse(self._functions[found[2]]) if found[2] in self._functions else found[2]
+                if found[1] == made.variable and re.search(r"\.(duration|num_frames)\b", test):
+                    return self._place(node, found[1])
         return None
 
     def before_loader(self, loader: str) -> Place | None:
@@ -106,7 +108,7 @@ class Script:
 
     def _place(self, node: ast.stmt, variable: str = "", code: str = "", lines: int | None = None) -> Place:
         count = (node.end_lineno or node.lineno) - node.lineno + 1 if lines is None else lines
-        return Place(Edit(self.path, node.lineno, count), " " * node.col_offset, variable, code)
+        return Place(Edit(self.path, node.lineno, count), " " * node.col_offset, variable, code, node not in self._run)
 
 
 def _calls(tree: ast.AST) -> Iterator[ast.Call]:
