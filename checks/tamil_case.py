@@ -63,7 +63,10 @@ def make_data(count):
         model_prefix="data/lang_bpe_500/bpe",
         vocab_size=500,
         user_defined_symbols=["<blk>", "<sos/eos>"],
-        **{"unk_id": 2, "bos_id": -1, "eos_id": -1, "minloglevel": 2},
+        unk_id=2,
+        bos_id=-1,
+        eos_id=-1,
+        minloglevel=2,
     )
     corpora.write(Path(DEV), dev)
     corpora.write(Path(TRAIN), cuts)
