@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from preflight.corpus.fields import Fields
 from preflight.corpus.formats import datasets, kaldi
 from preflight.corpus.inputs import Input
 from preflight.corpus.sources import format_of
@@ -75,26 +76,28 @@ def fix(
     :param one_supervision: give each cut one supervision, as long as the cut, even if no plan asks for that.
     :param copy_fields: text fields that are true of every piece of a cut, such as a title.
     :param drop_fields: text fields that new cuts may do without, such as a recogniser's output.
-    :param text_field: the key of the transcripts in a NeMo manifest.
+    :param text_field: the key, column or Kaldi file that holds the transcripts, as for :func:`preflight.scan`.
     """
     inputs = [os.fspath(path) for path in (plan, tokenizer) if isinstance(path, str | os.PathLike)]
     limits = min_cut_seconds, max_cut_seconds, max_cut_tokens
     rules = _rules(plan, limits, tokenizer, max_gap_seconds, _choices(copy_fields, drop_fields), one_supervision)
-    aligner, given, output = _aligner(align, device, progress), Input(manifest), os.fspath(output)
-    kind = format_of(given) if given.path or datasets.is_dataset(manifest) else "cuts"
-    if kind not in ("cuts", "nemo", "kaldi"):
+    aligner, output = _aligner(align, device, progress), os.fspath(output)
+    given = Input(manifest, fields=Fields(text_field))
+    first = (given.parts or [given])[0]  # of the shards of a pattern
+    kind = format_of(first) if first.path or datasets.is_dataset(manifest) else "cuts"
+    if kind not in ("cuts", "nemo", "kaldi") or (kind == "kaldi" and given.parts):
         raise InputError(
             f"{given.name}: fix takes lhotse cuts, NeMo manifests and Kaldi folders. {_ADVICE.get(kind, _OTHER)}"
         )
-    if text_field and kind != "nemo":
-        raise InputError(f"{given.name}: --text-field is for NeMo manifests, and this is not one. Leave it out.")
+    if kind == "cuts":
+        given.fields.require_unused(given.name, "lhotse cuts")
     if kind == "kaldi":
         paths = output_folders(output, [kaldi.folder_of(given), *inputs])
-        folder = KaldiFolder(kaldi.folder_of(given), rules.tokenizer, progress)
+        folder = KaldiFolder(kaldi.folder_of(given), text_field, rules.tokenizer, progress)
         repairs = repair_table(folder, rules, aligner, paths, describe, progress)
         write_folders(folder, repairs, paths)
         return repairs.result
-    codec = NemoLines(given.path, output, text_field or "text") if kind == "nemo" else CutLines()
+    codec = NemoLines(given, output) if kind == "nemo" else CutLines()
     with ExitStack() as stack:
         source = Manifest(given, stack, rules.tokenizer, progress)
         paths = output_paths(output, [*source.origins, *inputs], codec)

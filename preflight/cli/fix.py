@@ -32,9 +32,7 @@ _DEFAULT_MODEL = "default"  # --align without a name; the name itself lives besi
 )
 @click.option("--copy-field", multiple=True, metavar="NAME", help="A text field that is true of every piece of a cut.")
 @click.option("--drop-field", multiple=True, metavar="NAME", help="A text field that new cuts may do without.")
-@click.option(
-    "--text-field", metavar="NAME", help="The key of the transcripts in a NeMo manifest. Default: as scan finds it."
-)
+@click.option("--text-field", metavar="NAME", help="The NeMo key or Kaldi file that holds the transcripts.")
 @click.option("--json", "as_json", is_flag=True, help="Print the ledger as one JSON object.")
 def command(
     manifest: str,

@@ -108,7 +108,7 @@ class RawCut:
         for number, (leaf, offset) in enumerate(leaves(item)):
             for supervision in leaf.get("supervisions") or ():
                 start, text = round(offset + supervision["start"], DIGITS), supervision.get("text") or ""
-                end = round(start + supervision["duration"], DIGITS)
+                end = math.nan if supervision["duration"] is None else round(start + supervision["duration"], DIGITS)
                 text = text if text.strip() else ""
                 self.turns.append(Turn(supervision, start, end, text, number, leaf.get("start", 0) - offset))
         self.text = " ".join([supervision.text for supervision in record.supervisions if supervision.text])
@@ -185,7 +185,8 @@ def derived_id(parent_id: object, label: str, *identity: object) -> str:
 
 
 def to_line(item: Item) -> bytes:
-    return to_json({key: value for key, value in item.items() if value is not None})  # lhotse refuses "features": null
+    """lhotse refuses ``"features": null``. A null duration is the reason why its cut is set aside."""
+    return to_json({key: value for key, value in item.items() if value is not None or key == "duration"})
 
 
 def to_json(value: object) -> bytes:

@@ -179,7 +179,9 @@ def join(
         values = [member.get(name) for member in members]
         if name in measured:
             joined[name] = measured[name]
-        elif (name in choices.copied or values[0] is None) and all(value == values[0] for value in values):
+        elif all(value in (None, "", []) for value in values) or (
+            name in choices.copied and all(value == values[0] for value in values)
+        ):
             joined[name] = values[0]
         elif (value := _join(name, values, [extent.text for extent in extents])) is not None:
             joined[name] = value

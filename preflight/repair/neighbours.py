@@ -26,7 +26,7 @@ class _Track(msgspec.Struct, gc=False):
 
 class _Cut(msgspec.Struct, gc=False):
     start: float = 0.0
-    duration: float = 0.0
+    duration: float | None = None
     channel: int | list[int] | None = 0
     recording: _Recording | None = None
     features: _Recording | None = None
@@ -50,7 +50,9 @@ def locate(lines: Iterable[tuple[int, bytes]]) -> np.ndarray:
                 continue
             cut = convert(item := parse_line(line, number + 1), _Cut, number + 1, item)
         if cut.recording and type(cut.channel) is int:
-            rows.append((number, hash((cut.recording.id, cut.channel)) >> 11, cut.start, cut.start + cut.duration))
+            rows.append(
+                (number, hash((cut.recording.id, cut.channel)) >> 11, cut.start, cut.start + (cut.duration or 0))
+            )
         else:
             rows += _places(cut, number)
     return _usable(np.array(rows, PLACE))
@@ -74,7 +76,7 @@ def _places(cut: _Cut, number: int) -> Iterator[tuple[int, int, float, float]]:
     recording = cut.recording.id if cut.recording else cut.features and cut.features.recording_id
     if recording is not None:
         for channel in cut.channel if isinstance(cut.channel, list) else [cut.channel]:
-            yield number, hash((recording, channel)) >> 11, cut.start, cut.start + cut.duration
+            yield number, hash((recording, channel)) >> 11, cut.start, cut.start + (cut.duration or 0)
 
 
 class ShortCuts:

@@ -52,7 +52,8 @@ class Manifest:
     def __init__(self, given: Input, stack: ExitStack, tokenizer: Tokenizer, progress: bool) -> None:
         self._given, self._stack, self._tokenizer, self._progress = given, stack, tokenizer, progress
         self.name = given.name
-        self._paths = manifest_paths(given.path) if given.path else cutsets.backing_files(given.source) or []
+        named = [path for part in given.parts or [given] if part.path for path in manifest_paths(part.path)]
+        self._paths = named or cutsets.backing_files(given.source) or []
         self.origins = self._paths or manifests_under(given.source)  # never to be overwritten
         for path in self._paths:
             refuse_shar(Path(path))

@@ -56,20 +56,18 @@ def repair_table(
 ) -> Repairs:
     size, is_suspect, is_short, rate_bins = judge(table.measures, rules)
     rules = replace(rules, median_rate=Rates().add(rate_bins).median())
+    links = _links(table.places(), is_short, rules.max_gap_seconds) if is_short.any() else {}
+    linked = sorted({*links, *links.values()})
+    suspects = np.flatnonzero(is_suspect).tolist()
+    loaded = table.cuts([*linked, *suspects])  # in one call, since a table may have to read all its files for it
     merges: dict[int, Replacement | None] = {}
     parents: dict[int, list[int]] = {}
-    if is_short.any():
-        places = table.places()
-        places = places[neighbours.ShortCuts(places[is_short[places["line"]]], rules.max_gap_seconds).near(places)]
-        links = neighbours.links(places, rules.max_gap_seconds)
-        linked = sorted({*links, *links.values()})
-        for rows, merged in merging.merge_all(links, dict(zip(linked, table.cuts(linked))).pop, rules):
-            merges |= dict.fromkeys(rows) | {min(rows): merged}
-            parents[min(rows)] = rows
+    for rows, merged in merging.merge_all(links, dict(zip(linked, loaded)).pop, rules):
+        merges |= dict.fromkeys(rows) | {min(rows): merged}
+        parents[min(rows)] = rows
 
-    suspects = [row for row in np.flatnonzero(is_suspect).tolist() if row not in merges]
     function = partial(_repair_cuts, rules.for_workers(), partial(aligner, table.open_audio) if aligner else None)
-    cuts = zip(suspects, table.cuts(suspects))
+    cuts = ((row, cut) for row, cut in zip(suspects, loaded) if row not in merges)
     tasks = (Task(function, batch) for batch in iter(lambda: list(islice(cuts, CUTS_PER_TASK)), []))
     results = run_in_order(tasks, rules.tokenizer, None, aligner is None and len(suspects) > PARALLEL_CUTS)
     with closing(results), ProgressBar("Fixing", total=len(suspects), unit=" cuts", show=progress) as bar:
@@ -83,6 +81,11 @@ def repair_table(
     aside = {row: items for row, made in changes if made and (items := ledger.record(made))}
     counts = size.cuts - len(kept) + sum(map(len, kept.values())), sum(map(len, aside.values()))
     return Repairs(kept, aside, {row: parents.get(row, [row]) for row in kept}, ledger.close(rules.keep, paths, counts))
+
+
+def _links(places: np.ndarray, is_short: np.ndarray, max_gap_seconds: float) -> dict[int, int]:
+    near = neighbours.ShortCuts(places[is_short[places["line"]]], max_gap_seconds).near(places)
+    return neighbours.links(places[near], max_gap_seconds)
 
 
 def _repair_cuts(

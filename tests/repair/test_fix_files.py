@@ -80,10 +80,14 @@ def test_cutsets_and_stdin(tmp_path):
     assert list(CutSet.from_file(tmp_path / "piped.jsonl")) == expected
 
 
-@pytest.mark.parametrize("seconds", [float("nan"), float("inf"), 0, -3])
+@pytest.mark.parametrize("seconds", [float("nan"), float("inf"), 0, -3, None])
 def test_invalid_durations_are_set_aside(tmp_path, seconds):
-    fixed = run(tmp_path, [ITEMS[0], cut("bad", 9, seconds, "some words")])
-    assert fixed.reasons == {"bad": "invalid_duration"} and fixed.result.set_aside.words == 2
+    bad = cut("bad", 9, 1, "some words") | {"duration": seconds}
+    bad["supervisions"][0]["duration"] = seconds
+    result = preflight.fix(write(tmp_path / "in.jsonl", [*ITEMS[:4], bad]), tmp_path / "out.jsonl", **LIMITS)
+    [found] = result.reasons
+    assert (found.reason, found.examples[0][0], found.size.words) == ("invalid_duration", "bad", 2)
+    assert preflight.fix(result.set_aside_path, tmp_path / "again.jsonl", **LIMITS).reasons == result.reasons
 
 
 @pytest.mark.parametrize(

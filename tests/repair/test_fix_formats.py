@@ -36,7 +36,13 @@ from preflight import InputError
 from preflight.repair import pieces
 from preflight.repair.ledger import Unbalanced
 
-CLIPS = [clip("a", 0, 5), clip("b", 6, 30, timed=True), clip("c", 40, 0.6), clip("d", 40.7, 0.6), clip("e", 50, 25)]
+CLIPS = [
+    clip("a", 0, 5),
+    clip("b", 6, 30, timed=True),
+    clip("c", 40, 0.6),
+    clip("d", 40.7, 0.6, timed=True),
+    clip("e", 50, 25),
+]
 
 
 @pytest.fixture(params=[Nemo, Kaldi, Datasets])
@@ -217,6 +223,14 @@ class TestNemo:
         kept, aside = fix_rows(tmp_path, rows, "out/fixed.json")
         beside = str(tmp_path / "talk.wav")
         assert [row["audio_filepath"] for row in kept + aside] == [beside, "elsewhere.wav", beside]
+
+    def test_shards_are_fixed_into_one_manifest(self, tmp_path):
+        for number in range(2):
+            (tmp_path / f"m_{number}.json").write_text(
+                json.dumps(ROW | {"offset": 0.6 * number, "duration": 0.6, "text": "so"})
+            )
+        result = preflight.fix(tmp_path / "m__OP_0..1_CL_.json", tmp_path / "fixed.json", **LIMITS)
+        assert json.loads((tmp_path / "fixed.json").read_text())["text"] == "so so" and result.read.cuts == 2
 
     def test_tarred_data_is_refused(self, tmp_path):
         with pytest.raises(InputError, match="tarred dataset"):

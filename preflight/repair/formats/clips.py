@@ -25,7 +25,7 @@ def clip_cut(
     cut = RawCut(item | {"recording": {"sampling_rate": 0, **recording}})
     # Every piece inherits these, and a merged cut has those of its first member.
     cut.item |= {"row": row, "row_id": cut_id, "row_span": (start, seconds)}
-    cut.item["times_in_file"] = bool(start) and cut.turns[0].tier_offset == start
+    cut.item["times_in_file"] = bool(start and tiers) and cut.turns[0].tier_offset == start
     return cut
 
 
@@ -51,22 +51,27 @@ def note_of(item: Item) -> Item:
 
 def _timed_rows(value: Any) -> list[Row] | None:
     """A list of timed words as NeMo, Whisper and Hugging Face's pipeline write them. Each row keeps its entry."""
-    if not isinstance(value, list) or not all(isinstance(entry, dict) for entry in value):
+    if not isinstance(value, list) or not value or {*map(type, value)} != {dict}:
         return None
     rows = []
     try:
+        key = next(key for key in _SYMBOL_KEYS if key in value[0])
         for entry in value:
-            symbol = next(entry[key] for key in _SYMBOL_KEYS if key in entry)
             start, end = entry["timestamp"] if "timestamp" in entry else (entry.get("start"), entry.get("end"))
             if start is not None:  # aligners leave out the times of numerals
                 seconds = entry["duration"] if "duration" in entry else end - start
-                rows.append(["".join(symbol), float(start), round(float(seconds), DIGITS), entry])
-    except (StopIteration, TypeError, ValueError):
+                rows.append(["".join(entry[key]), float(start), round(float(seconds), DIGITS), entry])
+    except (StopIteration, KeyError, TypeError, ValueError):
         return None
     return rows
 
 
 def _retimed(row: Row, origin: float) -> Item:
-    start, end = round(row[1] - origin, DIGITS), round(row[1] + row[2] - origin, DIGITS)
-    times = {"start": start, "end": end, "timestamp": [start, end]}
-    return {key: times.get(key, value) for key, value in without(row[3], *_FRAME_KEYS).items()}
+    entry, start, end = row[3].copy(), round(row[1] - origin, DIGITS), round(row[1] + row[2] - origin, DIGITS)
+    if "timestamp" in entry:
+        entry["timestamp"] = [start, end]
+    else:
+        entry["start"] = start
+        if "end" in entry:
+            entry["end"] = end
+    return without(entry, *_FRAME_KEYS) if _FRAME_KEYS[0] in entry else entry

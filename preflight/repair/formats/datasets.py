@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec import Struct
 
-from preflight.corpus.formats import arrow
+from preflight.corpus.fields import AUDIO_COLUMNS, first_of
 from preflight.corpus.formats.datasets import DatasetRows, is_table
 from preflight.corpus.formats.headers import read_header
-from preflight.corpus.formats.layout import AUDIO_COLUMNS, first_of
 from preflight.corpus.scanner import scan
 from preflight.corpus.tokenizers import Tokenizer
 from preflight.errors import InputError
@@ -62,7 +61,7 @@ class DatasetTable:
         self._rows = rows = dataset.with_format("arrow")
         if earlier := [name for name in REASON_COLUMNS if name in rows.column_names]:
             self._rows = rows = rows.remove_columns(earlier)
-        names, self._layout = rows.column_names, arrow.layout_of(self.name, rows.data.schema)
+        names = rows.column_names
         kinds = {name: type(feature).__name__ for name, feature in rows.features.items()}
         audio = [name for name in names if kinds[name] == "Audio" or "array" in _subfields(rows.features[name])]
         self._audio = first_of(AUDIO_COLUMNS, audio) or next(iter(audio), "")
@@ -71,14 +70,15 @@ class DatasetTable:
             raise InputError(
                 f"The dataset has no audio column to hold the pieces. Use cast_column({column!r}, datasets.Audio())."
             )
-        if text_field and text_field not in names:
-            raise InputError(f"text_field is {text_field!r}, and the dataset has {', '.join(names)}.")
-        self._text = text_field or self._layout.text or ""
-        length = self._layout.length if self._layout.kind == "seconds" else self._audio
-        standard = {length: length if self._layout.kind == "seconds" else "audio", self._text: "text"}
-        measured = rows.select_columns([name for name in standard if name])
-        measured = measured.rename_columns({old: new for old, new in standard.items() if old and old != new})
-        corpus = scan(measured, tokenizer=tokenizer, progress=progress)
+        if not len(rows):
+            raise InputError("The dataset has no rows. Check the step that made it.")
+        unread = [name for name in names if name != self._audio and first_of((*AUDIO_COLUMNS, "labels"), [name])]
+        measured = rows.remove_columns(unread)
+        measured = measured if first_of(AUDIO_COLUMNS, [self._audio]) else measured.rename_column(self._audio, "audio")
+        corpus = scan(measured, tokenizer=tokenizer, text_field=text_field, progress=progress)
+        assert corpus.sources[0].columns is not None
+        self._layout = corpus.sources[0].columns
+        self._text = self._layout.text or ""
         self.seconds = corpus.seconds
         self.measures = Measures.of(corpus, [text or "" for text in self._column(self._text)] or [""] * len(rows))
         self._starts, self._recordings = self._whereabouts()

@@ -3,23 +3,25 @@
 import math
 import os
 import re
+import sys
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
-from preflight.corpus.formats.kaldi import LENGTH_FILES, DataFolder, rows
+from preflight.corpus.formats.kaldi import DataFolder, rows
 from preflight.corpus.lines import BadLine, LineFile
 from preflight.corpus.scanner import scan
 from preflight.corpus.tokenizers import Tokenizer
 from preflight.errors import InputError
 from preflight.repair.audio import Audio, read_file
-from preflight.repair.cuts import Fault, Item, RawCut
+from preflight.repair.cuts import Fault, Item, RawCut, Row
 from preflight.repair.fields import Undividable
 from preflight.repair.formats.clips import clip_cut
 from preflight.repair.formats.ctm import timed_words
 from preflight.repair.neighbours import places_of
+from preflight.repair.reading import split_lines
 from preflight.repair.survey import Measures
 
 MATRICES = ("feats.scp", "vad.scp")  # a row for each frame
@@ -27,6 +29,7 @@ MATRIX = re.compile(r"(?P<place>.*?)(?:\[(?:(?P<first>\d+):(?P<last>\d+)|:)?(?P<
 NOTE_FILES = ("utt2parents", "utt2reason")
 OWN_FILES = ("segments", "utt2spk", "utt2dur", "utt2num_frames", *MATRICES, *NOTE_FILES)
 _DATA = (".ark", ".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph")  # which the tables point at, where they are
+_OF_UTTERANCES = ("utterance", "several_lines")
 _KINDS = {
     "utterance": r"segments|text(?![a-z]).*|utt2.+|feats\.scp|vad\.scp",
     "recording": r"wav\.scp|reco2.+",
@@ -36,20 +39,24 @@ _KINDS = {
 
 
 class KaldiFolder:
-    def __init__(self, folder: str, tokenizer: Tokenizer, progress: bool) -> None:
-        self.name, self._data = folder, DataFolder(folder)
+    def __init__(self, folder: str, text_field: str | None, tokenizer: Tokenizer, progress: bool) -> None:
+        self.name, self._data, self.text_file = folder, DataFolder(folder), text_field or "text"
         self.stamp = self.current_stamp()
-        corpus = scan(folder, tokenizer=tokenizer, progress=progress)
-        listing = next(name for name in LENGTH_FILES if self.has(name))
-        listed = list(rows(self.path(listing)))
-        self.keys, self.seconds = [key for _, key, _ in listed], corpus.seconds
-        self.row_of = dict(zip(self.keys, range(len(listed))))
+        corpus = scan(folder, tokenizer=tokenizer, text_field=text_field, progress=progress)
+        self.keys, self.seconds = list(corpus.ids), corpus.seconds
         for row in corpus.duplicate_rows[:1].tolist():
-            cause = f"{self.keys[row]} is listed twice. Run utils/fix_data_dir.sh."
-            raise BadLine(listed[row][0], cause).located(self.path(listing))
-        self._segments = [rest for _, _, rest in listed] if listing == "segments" else None
-        self.recordings = [rest.split(None, 1)[0] for rest in self._segments] if self._segments else self.keys
-        texts = {key: text for _, key, text in rows(self.path("text"))}
+            raise InputError(f"{folder}: the utterance {self.keys[row]} is listed twice. Run utils/fix_data_dir.sh.")
+        self._channels: dict[int, str] = {}
+        self._starts, self.recordings = np.zeros(len(self.keys)), self.keys
+        if self.has("segments"):  # which the scan has checked, and read in this order
+            self.recordings, starts = [], []
+            for row, fields in enumerate(map(bytes.split, read_lines(self.path("segments")))):
+                self.recordings.append(sys.intern(fields[1].decode()))
+                starts.append(float(fields[2]))
+                if len(fields) > 4:
+                    self._channels[row] = fields[4].decode()
+            self._starts = np.array(starts)
+        texts = {key: text for _, key, text in rows(self.path(self.text_file))}
         self.measures = Measures.of(corpus, [texts.get(key, "") for key in self.keys])
         self.frame_shift = self._data._frame_shift
         self.kinds = {name: self._kind(name) for name in sorted(self.stamp) if not name.lower().endswith(_DATA)}
@@ -65,23 +72,22 @@ class KaldiFolder:
         return {entry.name: (entry.stat().st_size, entry.stat().st_mtime_ns) for entry in files}
 
     def places(self) -> np.ndarray:
-        segments = [rest.split() for rest in self._segments or ()]
-        tracks = [(fields[0], *fields[3:]) for fields in segments]
-        starts = [float(fields[1]) for fields in segments]
-        return places_of(range(len(segments)), tracks, starts, self.seconds[: len(segments)])
+        tracks = [(name, self._channels.get(row)) for row, name in enumerate(self.recordings)]
+        return places_of(range(len(tracks)), tracks, self._starts, self.seconds)
 
     def cuts(self, wanted: Sequence[int]) -> Iterator[RawCut]:
-        values: dict[str, Item] = {self.keys[row]: {} for row in wanted}
-        for name in [name for name, kind in self.kinds.items() if kind == "utterance" and name != "ctm"]:
-            for _, key, rest in rows(self.path(name)):
+        values: dict[bytes, Item] = {self.keys[row].encode(): {} for row in wanted}
+        for name in [name for name, kind in self.kinds.items() if kind in _OF_UTTERANCES and name != "ctm" and values]:
+            for key, *rest in (line.split(None, 1) for line in read_lines(self.path(name))):
                 if key in values:
-                    values[key][name] = _field(name, rest)
+                    text = b"".join(rest).rstrip().decode(errors="surrogateescape")
+                    values[key][name] = _field(name, text) if self.kinds[name] == "utterance" else Undividable(text)
         ctm_keys = self.keys if self.kinds.get("ctm") == "utterance" else self.recordings
-        words = timed_words(self.path("ctm"), {ctm_keys[row] for row in wanted})
+        words = timed_words(self.path("ctm"), {ctm_keys[row] for row in wanted}) if values else {}
         for timed in words.values():
             timed.sort(key=_middle)
         for row in wanted:
-            yield self._cut(row, values[self.keys[row]], words.get(ctm_keys[row], []))
+            yield self._cut(row, values[self.keys[row].encode()], words.get(ctm_keys[row], []))
 
     def open_audio(self, cut: RawCut) -> Audio:
         _, path = self._data.table("wav.scp").get(cut.item["recording"]["id"], (0, ""))
@@ -89,15 +95,15 @@ class KaldiFolder:
             raise Fault("audio_unreadable", "not_a_file" if path else "no_recording", source_type="'command'")
         return partial(read_file, path, cut.item["start"], cut.item["channel"])
 
-    def _cut(self, row: int, values: Item, words: list[Item]) -> RawCut:
-        key, seconds = self.keys[row], float(self.seconds[row])
-        _, start_text, _, *channel = self._segments[row].split() if self._segments else ("", "0", "")
-        start, is_by_recording = float(start_text), self.kinds.get("ctm") != "utterance"
-        if is_by_recording:
+    def _cut(self, row: int, values: Item, words: list[Row]) -> RawCut:
+        key, start, seconds = self.keys[row], float(self._starts[row]), float(self.seconds[row])
+        if self.kinds.get("ctm") == "utterance":
+            words = [[word, at + start, *rest] for word, at, *rest in words]
+        else:
             words = words[bisect_left(words, start, key=_middle) : bisect_left(words, start + seconds, key=_middle)]
-        values["ctm"] = [word | {"start": word["start"] + (0 if is_by_recording else start)} for word in words]
-        cut = clip_cut(values, key, {"id": self.recordings[row]}, start, seconds, "text", OWN_FILES)
-        cut.item |= {"channel": int(channel[0]) if channel and channel[0].isdigit() else None, "times_in_file": False}
+        cut = clip_cut(values, key, {"id": self.recordings[row]}, start, seconds, self.text_file, OWN_FILES)
+        cut.item["channel"] = int(channel) if (channel := self._channels.get(row, "")).isdigit() else None
+        cut.turns[0].item["alignment"] = {"ctm": words} if words else {}
         if (speaker := values.get("utt2spk")) != key:  # without speakers, Kaldi names each after its utterance
             cut.turns[0].item["speaker"] = speaker
         if matrices := [values[name] for name in MATRICES if name in values]:
@@ -116,10 +122,20 @@ class KaldiFolder:
         except InputError:
             return "other"
         key = next((head.decode(errors="replace") for head in heads if not head.startswith(b";;")), "")
-        if name == "ctm":
-            return "utterance" if self._segments and key in self.row_of and key not in self.recordings else "other"
-        is_table = key in self.row_of and not file.is_gzip and len(set(heads)) == len(heads)
-        return "utterance" if is_table else "repeated" if key in self.row_of and key not in self.recordings else "other"
+        if key not in self.keys or file.is_gzip:
+            return "other"
+        if len(set(heads)) == len(heads) and name != "ctm":
+            return "utterance"
+        return "other" if key in self.recordings else "utterance" if name == "ctm" else "several_lines"
+
+
+def read_lines(path: str) -> Iterator[bytes]:
+    with LineFile(path) as file:
+        try:
+            for block in file:
+                yield from filter(bytes.strip, split_lines(block))
+        except BadLine as fault:
+            raise fault.located(path) from None
 
 
 def _field(name: str, text: str) -> object:
@@ -130,8 +146,8 @@ def _field(name: str, text: str) -> object:
     return text
 
 
-def _middle(word: Item) -> float:
-    return word["start"] + word["duration"] / 2
+def _middle(word: Row) -> float:
+    return word[1] + word[2] / 2
 
 
 def frame_range(item: Item, frame_shift: float) -> tuple[int, int]:

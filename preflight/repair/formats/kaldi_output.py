@@ -7,13 +7,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from preflight.corpus.lines import LineFile
 from preflight.errors import InputError
 from preflight.repair.cuts import Item
 from preflight.repair.fields import Undividable, speech_parts
-from preflight.repair.formats.clips import clip_fields, is_whole, note_of
-from preflight.repair.formats.kaldi import MATRICES, MATRIX, NOTE_FILES, KaldiFolder, frame_range
-from preflight.repair.reading import split_lines
+from preflight.repair.formats.clips import is_whole, note_of
+from preflight.repair.formats.kaldi import MATRICES, MATRIX, NOTE_FILES, KaldiFolder, frame_range, read_lines
 from preflight.repair.tables import Repairs
 
 _MARK = "utt2parents"  # written last, so it shows that a folder is an earlier output to which nothing has been added
@@ -49,20 +47,22 @@ class _Side:
         self.items = [item for items in made.values() for item in items]
         rest = [name for row, name in enumerate(source.recordings) if row not in made] if has_the_rest else []
         self.recordings = {name.encode() for name in {*rest, *[item["recording"]["id"] for item in self.items]}}
-        self.count = len(rest) + len(self.items)
+        self._whole = {item["id"].encode() for item in self.items if is_whole(item)}
 
     def utterance_lines(self, name: str, keys: list[bytes], lines: list[bytes]) -> list[bytes]:
-        output, done, seen = [], 0, set()
-        for place in [place for place, key in enumerate(keys) if key in self.made]:
+        output: list[bytes] = []
+        done, waiting = 0, dict(self.made)
+
+        def new_lines(key: bytes) -> list[bytes]:
+            items = [item for item in waiting.pop(key, ()) if not is_whole(item)]
+            return [_line(item["id"], value) for item in items for value in self._values(name, item)]
+
+        for place in [place for place, key in enumerate(keys) if key in self.made]:  # a CTM has many lines for a key
             output += lines[done:place] if self.has_the_rest else []
+            output += [lines[place]] if keys[place] in self._whole else new_lines(keys[place])
             done = place + 1
-            for item in self.made[keys[place]]:
-                if is_whole(item):
-                    output.append(lines[place])
-                elif keys[place] not in seen:  # a CTM file has many lines for each
-                    output += [_line(item["id"], value) for value in self._values(name, item)]
-            seen.add(keys[place])
-        return output + (lines[done:] if self.has_the_rest else [])
+        output += lines[done:] if self.has_the_rest else []
+        return output + [line for key in list(waiting) for line in new_lines(key)]  # merged with one that has a line
 
     def _values(self, name: str, item: Item) -> list[object]:
         row, start, seconds = item["row"], item["start"], item["duration"]
@@ -71,20 +71,24 @@ class _Side:
             return [" ".join([item["recording"]["id"], _number(start), _number(start + seconds), *channel])]
         if name == "utt2dur":
             return [_number(seconds)]
+        if name != "ctm" and name not in row:  # only another member of a merged cut had a line
+            return []
         if name == "utt2num_frames" or name in MATRICES:
             first, end = frame_range(item, self.source.frame_shift)
             return [_rows_of(row[name], first, end) if name in MATRICES else end - first]
-        # Kaldi needs a line for each utterance, so a dropped text is empty and a dropped label stays.
-        is_text = speech_parts(name, row.get(name), row.get("text", ""))
-        value = clip_fields(item, "text").get(name, "" if is_text or name == "ctm" else row.get(name, ""))
+        supervision = item["supervisions"][0] if item["supervisions"] else {}
         if name == "ctm":
+            words = supervision.get("alignment", {}).get("ctm", ())
             return [
-                " ".join(
-                    [word["channel"], _number(word["start"]), _number(word["duration"]), word["word"], *word["more"]]
-                )
-                for word in value
+                f"{channel} {_number(at - start)} {_number(length)} {word} {more}"
+                for word, at, length, channel, more in words
             ]
-        return [value.value if isinstance(value, Undividable) else value]
+        fields = {self.source.text_file: supervision.get("text") or "", **supervision.get("custom", {})}
+        if name == "utt2spk":
+            return [row[name]]
+        if name not in fields:  # Kaldi needs a line for each utterance, so a dropped text is empty and a label stays
+            return ["" if speech_parts(name, row[name], row.get(self.source.text_file, "")) else row[name]]
+        return [fields[name].value if isinstance(fields[name], Undividable) else fields[name]]
 
 
 def write_folders(source: KaldiFolder, repairs: Repairs, paths: tuple[str, str]) -> None:
@@ -100,8 +104,8 @@ def _write_tables(source: KaldiFolder, sides: dict[Path, _Side], targets: dict[P
     speakers: dict[Path, dict[bytes, list[bytes]]] = {folder: {} for folder in sides}
 
     def write(folder: Path, name: str, lines: list[bytes], is_sorted: bool) -> None:
-        if is_sorted:  # by bytes, as Kaldi requires
-            lines.sort(key=_key if name == "ctm" else None)
+        if is_sorted:  # by bytes, as Kaldi requires; the lines of one key stay in their order
+            lines.sort(key=_key if name == "ctm" or source.kinds.get(name) == "several_lines" else None)
         with open(folder / name, "wb") as file:
             if os.path.isfile(earlier := os.path.join(targets[folder], name)):
                 shutil.copymode(earlier, folder / name)
@@ -120,7 +124,7 @@ def _write_tables(source: KaldiFolder, sides: dict[Path, _Side], targets: dict[P
             for folder in sides:
                 shutil.copy(source.path(name), folder / name)
             continue
-        lines = _read_lines(source.path(name)) if source.has(name) else []
+        lines = list(read_lines(source.path(name))) if source.has(name) else []
         if name == "segments" and not source.has(name):
             lines = [_line(key, f"{key} 0 {_number(s)}") for key, s in zip(source.keys, source.seconds.tolist())]
         keys = list(map(_key, lines))
@@ -176,17 +180,12 @@ def _draft(path: str) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _read_lines(path: str) -> list[bytes]:
-    with LineFile(path) as file:
-        return [line for block in file for line in split_lines(block) if line and not line.isspace()]
-
-
 def _key(line: bytes) -> bytes:
     return line.split(None, 1)[0]
 
 
 def _line(key: str, value: object) -> bytes:
-    return f"{key} {value}".rstrip().encode()
+    return f"{key} {value}".rstrip().encode(errors="surrogateescape")
 
 
 def _number(value: float) -> str:

@@ -13,8 +13,11 @@ import numpy as np
 
 from preflight.corpus.columns import clip_chunk
 from preflight.corpus.decoding import decode_records, parse_line
-from preflight.corpus.lines import BadLine
+from preflight.corpus.formats.nemo import text_key
+from preflight.corpus.inputs import Input
+from preflight.corpus.lines import BadLine, filled_lines
 from preflight.corpus.tokenizers import Tokenizer
+from preflight.errors import InputError
 from preflight.repair.audio import Audio, read_file
 from preflight.repair.cuts import NOTE_KEY, Fault, Item, RawCut, convert, to_json, without
 from preflight.repair.fields import Undividable
@@ -41,20 +44,26 @@ class _Place(msgspec.Struct, gc=False):
     duration: float | None
     offset: float | None = None
     shard_id: object = None
+    text_filepath: object = None
     skip: object = msgspec.field(default=False, name="_skipme")
 
 
 @cache
-def _row_type(text_key: str) -> type[Any]:
-    text = ("text", str | None, msgspec.field(default=None, name=text_key))
+def _row_type(key: str) -> type[Any]:
+    text = ("text", str | None, msgspec.field(default=None, name=key))
     return msgspec.defstruct("Row", [text], bases=(_Place,), gc=False)
 
 
 class NemoLines(CutLines):
     suffixes = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 
-    def __init__(self, manifest: str, output: str, text_key: str) -> None:
-        self._folder, self._text_key = os.path.dirname(os.path.abspath(manifest)), text_key
+    def __init__(self, given: Input, output: str) -> None:
+        first = (given.parts or [given])[0]
+        self._folder, self._text_key = os.path.dirname(os.path.abspath(first.path)), text_key(first) or "no text"
+        if "duration" not in first.start[1]:
+            raise InputError(f"{first.name}: NeMo needs each length under duration, in seconds. Rename the key.")
+        if any(os.path.dirname(part.path) != os.path.dirname(first.path) for part in given.parts):
+            raise InputError(f"{given.name}: its shards lie in several folders. Fix one folder at a time.")
         self._is_moved = os.path.realpath(self._folder) != os.path.realpath(os.path.dirname(os.path.abspath(output)))
 
     def aside_suffix(self, suffix: str) -> str:
@@ -64,6 +73,9 @@ class NemoLines(CutLines):
         rows, lines = decode_records(data, _row_type(self._text_key))
         if rows and rows[0].shard_id is not None:
             raise BadLine(1, _TARRED)
+        if elsewhere := [n for n, row in enumerate(rows) if row.text_filepath and row.text is None and not row.skip]:
+            cause = f"its transcript is in another file. Put it under {self._text_key}."
+            raise BadLine(list(filled_lines(data))[elsewhere[0]], cause)
         texts = [row.text or "" for row in rows]
         seconds = [math.nan if row.duration is None else row.duration for row in rows]
         chunk = clip_chunk([""] * len(rows), seconds, [row.text for row in rows], [0] * len(rows), tokenizer)
@@ -88,8 +100,19 @@ class NemoLines(CutLines):
             key: Undividable(value) if value and _FEATURES_FILE.match(key) else value for key, value in row.items()
         }
         if path := next((self._resolve(row[key]) for key in _WORD_FILES if isinstance(row.get(key), str)), None):
-            fields.setdefault("words", [word for words in timed_words(path).values() for word in words])
-        own = ["audio_filepath", "offset", "duration", id_key, *_RATE_KEYS, *filter(_TIMES_FILE.search, row)]
+            timed = [word for words in timed_words(path).values() for word in words]
+            fields.setdefault(
+                "words", [{"word": word, "start": at, "end": at + length} for word, at, length, *_ in timed]
+            )
+        own = [
+            "audio_filepath",
+            "offset",
+            "duration",
+            "text_filepath",
+            id_key,
+            *_RATE_KEYS,
+            *filter(_TIMES_FILE.search, row),
+        ]
         seconds = math.nan if place.duration is None else place.duration
         cut = clip_cut(fields, cut_id, {"id": place.audio_filepath}, place.offset or 0.0, seconds, self._text_key, own)
         cut.item["row"], cut.obstacle = row, Fault("cannot_split") if place.skip else None
