@@ -14,7 +14,7 @@ from msgspec import Struct
 from preflight.corpus.faults import Flag, mix_faults, plain_faults
 from preflight.corpus.lines import Block, filled_lines
 from preflight.corpus.records import Cut, Features
-from preflight.corpus.tokens import Tokenizer, code_points
+from preflight.corpus.tokens import Tokenizer
 
 MAX_VALID_SECONDS = 1e9  # past this, a duration is a number in another unit
 UNKNOWN_SHARE = 0.2  # of a cut's tokens; a stray symbol in real text stays below it
@@ -58,10 +58,16 @@ class Chunk:
     lines: int = 0
     refusals: set[str] = field(default_factory=set)
     invalid_line: int | None = None  # of the first cut with an invalid duration, counted within the chunk
+    hash_seed: int = field(default_factory=lambda: hash(__name__))  # shared only by a process and its forks
+    ids_may_repeat: bool = False  # they are paths or row numbers
     read_from: TableColumns | None = None
 
     def __len__(self) -> int:
         return len(self.id_hashes)
+
+    def hashes_here(self) -> np.ndarray:
+        """``id_hashes`` as this process makes them, if the chunk came from another."""
+        return self.id_hashes if self.hash_seed == hash(__name__) else hash_ids(unpack_ids(self.packed_ids))
 
     def set_columns(self, **values: np.ndarray) -> None:
         for name, column in values.items():
@@ -107,7 +113,7 @@ def clip_chunk(
     flags = (words == 0) * Flag.NO_TEXT
     if has_null:
         flags += np.array([text is None for text in texts]) * Flag.NULL_TEXT
-    chunk = Chunk({}, *_formats(formats), pack_ids(ids), _hash_ids(ids))
+    chunk = Chunk({}, *_formats(formats), pack_ids(ids), hash_ids(ids))
     chunk.set_columns(seconds=_floats(seconds), words=words, flags=flags)
     chunk.set_tokens(labels, tokens, tokenizer.gives_ids, tokenizer.unknown_id)
     return chunk
@@ -186,17 +192,9 @@ def unpack_ids(packed: bytes) -> list[str]:
     return msgspec.msgpack.decode(isal_zlib.decompress(packed))
 
 
-def _hash_ids(ids: list[str]) -> np.ndarray:
-    """The same in every process, unlike ``hash``. Among 30 million ids, a clash has odds of 1 in 40,000."""
-    lengths = np.fromiter(map(len, ids), np.int64, len(ids))
-    hashes = lengths.astype(np.uint64)
-    if lengths.any():
-        starts = _row_starts(lengths)
-        characters = code_points(ids)
-        weights = np.cumprod(np.full(lengths.max(), 0x9E3779B97F4A7C15, np.uint64))
-        places = np.arange(len(characters)) - np.repeat(starts, lengths[lengths > 0])
-        hashes[lengths > 0] += np.add.reduceat(weights[places] * characters, starts)
-    return hashes
+def hash_ids(ids: list[str]) -> np.ndarray:
+    """Among 30 million ids, a clash has odds of 1 in 40,000."""
+    return np.fromiter(map(hash, ids), np.int64, len(ids))
 
 
 def slices(length: int, size: int = 1 << 20) -> Iterator[slice]:

@@ -122,7 +122,7 @@ class Delimited:
     def _rows(self, lines: list[str], skipped: int) -> Iterator[tuple[int, list[str]]]:
         width, at = len(self.names), 0
         while at < len(lines):
-            number, is_comment = skipped + at + 1, lines[at].startswith("#")
+            number, is_comment = skipped + at + 1, lines[at].startswith(("#", "```"))
             cells, used = (_cells(lines[at], self.delimiter), 1) if is_comment else self._row(lines, at, number)
             cells, at = [cell.strip() for cell in cells], at + used
             is_header = (cells[0].lstrip("\ufeff"), *cells[1:]) == self.names if cells else False

@@ -48,16 +48,16 @@ def plain_faults(cut: Cut) -> int:
     is_usual = (
         len(supervisions) == 1
         and (only := supervisions[0]).duration == seconds
-        and not only.start
+        and only.start == 0.0
         and (only.text or "") >= "!"
     )
     faults = 0 if is_usual else _supervision_faults(cut)
     recording, matrix = cut.recording, cut.features
-    if start < 0 or (recording and start + seconds > recording.duration and _is_past_audio(cut)):
+    if start < 0.0 or (recording and start + seconds > recording.duration and _is_past_audio(cut)):
         return faults | Flag.PAST_SOURCE
     if matrix and (frames := matrix.num_frames):
         offset = start - matrix.start
-        if (offset < 0 or offset + seconds > (frames + 0.5) * matrix.frame_shift) and _is_past_features(cut):
+        if (offset < 0.0 or offset + seconds > (frames + 0.5) * matrix.frame_shift) and _is_past_features(cut):
             return faults | Flag.PAST_SOURCE
     return faults
 

@@ -63,17 +63,19 @@ class Fields:
         return name, 0.001 if plain_name(name).endswith("_ms") else 1.0
 
     def text_column(self, owner: str, names: Collection[str], sample: Sequence[Mapping[str, object]]) -> str | None:
-        """None only if ``sample``, a few rows, seems to hold no transcripts under any name."""
+        """Refuses to leave unread what ``sample``, a few rows, shows to be the transcripts."""
         if self.text == NO_TEXT and NO_TEXT not in names:
             return None
-        if name := _named(owner, "--text-field", self.text, names) or first_of(TEXT_COLUMNS, names):
+        name = _named(owner, "--text-field", self.text, names) or first_of(TEXT_COLUMNS, names)
+        if self.text or (name and not all(isinstance(v := row.get(name), str | None) and not v for row in sample)):
             return name
-        if likely := [name for name in names if _holds_text(name, [row.get(name) for row in sample])]:
+        if likely := [other for other in names if _holds_text(other, [row.get(other) for row in sample])]:
             raise InputError(
-                f"{owner}: nothing is named text, but {' or '.join(likely[:4])} may hold the transcripts. "
-                f"Add --text-field {shlex.quote(likely[0])}, or --text-field {NO_TEXT} if the model takes no text."
+                f"{owner}: {f'{name} is empty' if name else 'nothing is named text'}, and {' or '.join(likely[:4])} "
+                f"may hold the transcripts. Add --text-field {shlex.quote(likely[0])}, or --text-field {NO_TEXT} if "
+                "the model takes no text."
             )
-        return None
+        return name
 
     def require_unused(self, owner: str, kind: str) -> None:
         if self.text not in (None, "text") or self.duration not in (None, "duration") or self.per_second:

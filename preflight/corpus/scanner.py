@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
@@ -155,7 +156,10 @@ class _Table:
         known = np.array(numbers, np.min_scalar_type(len(self.formats)))
         self._format_runs.append((len(chunk), known if len(known) == 1 else known[chunk.format_index]))
         self.ids.append(chunk.packed_ids, len(chunk))
-        self._hashes += chunk.id_hashes.data
+        if chunk.ids_may_repeat:
+            self._hashes += os.urandom(chunk.id_hashes.nbytes)  # so that none is a duplicate
+        else:
+            self._hashes += chunk.hashes_here().data
 
     def format_index(self) -> np.ndarray:
         return np.concatenate([np.broadcast_to(numbers, count) for count, numbers in self._format_runs])

@@ -1,10 +1,15 @@
 import gzip
+import itertools
 import json
+import multiprocessing
+import os
 import pickle
 import random
+import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,7 +21,7 @@ from lhotse.audio import AudioSource
 from lhotse.cut import MixedCut, MixTrack, PaddingCut
 
 import preflight
-from preflight.corpus import scanner
+from preflight.corpus import scanner, workers
 from preflight.corpus.cutsets import transcript
 from preflight.corpus.summary import summarize
 
@@ -205,6 +210,29 @@ def test_shards_workers_and_executors_give_the_same_corpus(large, monkeypatch):
         monkeypatch.setattr(scanner, "PARALLEL_BYTES", threshold)
         assert_same(whole, preflight.scan(large))
         assert_same(whole, preflight.scan(sorted(large.parent.glob("cuts.*"))))
+
+
+def test_duplicates_are_found_across_processes_that_hash_differently(large):
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as executor:
+        corpus = preflight.scan([large, cut_set(spoken([5.0] * 2))], executor=executor)
+    assert corpus.duplicate_rows.tolist() == [15_999, 16_000, 16_001]
+
+
+def _killed_at(number):
+    def count(text):
+        if multiprocessing.parent_process() and next(calls) == number:
+            threading.Timer(0.002, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        return text.split()
+
+    calls = itertools.count()
+    return count
+
+
+@pytest.mark.skipif(workers._local_workers() < 2, reason="needs two cores, on Linux")
+@pytest.mark.parametrize("number", [0, 1500, 2200, 2300])
+def test_a_killed_worker_ends_the_scan_with_an_error(large, number):
+    with pytest.raises(preflight.PreflightError, match="process died"):
+        preflight.scan([large] * 3, tokenizer=_killed_at(number))
 
 
 def test_ids_spill_to_disk(large, monkeypatch):

@@ -110,6 +110,7 @@ def test_an_unbalanced_quote_swallows_no_rows(scan, delimiter):
         (b"PK\3\4", "a.xlsx", "Save the sheet as CSV"),
         ('{"duration": 1, "text": "a"}\n\n{"duration": [], "text": "a"}', "a.jsonl", "line 3: duration is "),
         ('{"audio_filepath": "a", "duration": 1, "answer": "yes"}', "a.json", "Add --text-field answer"),
+        ('{"duration": 1, "text": "", "answer": "yes"}', "a.json", "text is empty, and answer may hold"),
         ("root\na.wav\t16000\nb.wav 5\n", "a.tsv", "line 3: expected a path, a tab and a number of samples"),
     ],
 )

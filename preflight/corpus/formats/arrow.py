@@ -76,7 +76,7 @@ def layout_of(
 ) -> Layout:
     """``batches`` gives the named columns, for a look at their first rows."""
     lists = {field.name: hasattr(getattr(field.type, "storage_type", field.type), "value_field") for field in schema}
-    strings = [field.name for field in schema if "string" in str(field.type) and not field.type.num_fields]
+    strings = [field.name for field in schema if re.fullmatch(r"[\w<: ]*string\w*>?", str(field.type))]
     first = next(iter(batches(strings)), None) if strings else None
     sample = [] if first is None else first.slice(0, HEAVY_ROWS).to_pylist()
     return Layout.of(name, lists, model_input, folder, fields, sample)

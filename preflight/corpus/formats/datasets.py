@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -59,13 +59,13 @@ class DatasetRows:
         if not self.sample_rows > 0:
             raise InputError(f"sample_rows is {self.sample_rows}, expected the number of rows to read.")
 
-    def chunk(self, rows: list[Row], first_row: int, tokenizer: Tokenizer) -> Chunk:
+    def chunk(self, rows: list[Row], first_row: int, tokenizer: Tokenizer, sample: Sequence[Row] = ()) -> Chunk:
         if not all(isinstance(row, Mapping) for row in rows):
             raise InputError(f"{self.name}, row {first_row}: expected rows that are dictionaries of columns.")
         lists = {
             name: isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0 for name, value in rows[0].items()
         }
-        layout = Layout.of(self.name, lists, self.model_input, "", self.fields, rows)
+        layout = Layout.of(self.name, lists, self.model_input, "", self.fields, sample)
         values = {name: [row.get(name) for row in rows] for name in layout.columns}
         if layout.kind == "input":
             values[layout.length] = [None if value is None else len(value) for value in values[layout.length]]
@@ -101,7 +101,7 @@ def tasks(given: Input) -> Iterator[Task]:
 
 
 def _convert(source: DatasetRows, first_row: int, rows: list[Row], tokenizer: Tokenizer) -> list[Chunk]:
-    return [source.chunk(rows, first_row, tokenizer)]
+    return [source.chunk(rows, first_row, tokenizer, () if first_row else rows)]
 
 
 def _undecoded(stream: Any) -> Iterable[Row]:

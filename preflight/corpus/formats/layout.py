@@ -123,8 +123,7 @@ class Layout:
         # Labels are what the model will get, but they count as the scan's tokens only if its tokenizer made them.
         labels = self.labels if self.prefers_labels or tokenizer.unit.fingerprint.startswith("hf:") else None
         chunk = clip_chunk(ids, seconds, texts, rates, Tokenizer() if labels else tokenizer)
-        if self.ids_may_repeat or not self.id:
-            chunk.id_hashes = np.frombuffer(os.urandom(8 * len(ids)), np.uint64)  # so that none is a duplicate
+        chunk.ids_may_repeat = self.ids_may_repeat or not self.id
         how = self.length, self.kind, self.scale, self.extra_seconds
         chunk.read_from = TableColumns(self.names, *how, self.text, labels)
         return _with_labels(chunk, values[labels], tokenizer, self.text is not None) if labels else chunk

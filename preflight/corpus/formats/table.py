@@ -74,10 +74,11 @@ def _read_block(
 
 
 def _lengths(table: Table, rows: Rows, name: str, scale: float) -> list[float]:
-    if table.delimited is None:
-        return rows.columns[name]
+    cells = rows.columns[name]
+    if table.delimited is None and not {*map(type, cells)} <= {str}:  # JSON made from a CSV has only strings
+        return cells
     try:
-        return delimited.numbers(rows.columns[name], table.delimited.delimiter, scale < 1)
+        return delimited.numbers(cells, table.delimited.delimiter if table.delimited else ",", scale < 1)
     except BadLine as fault:
         raise BadLine(rows.lines[fault.line], fault.cause) from None
 
