@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
@@ -34,7 +34,7 @@ def check(
     memory: str | int | None = None,
     *,
     dev: Scannable | Corpus | None = None,
-    dev_settings: SamplerSettings | None = None,
+    dev_settings: SamplerSettings | Sequence[SamplerSettings] | None = None,
     min_cut_seconds: float | None = None,
     max_cut_seconds: float | None = None,
     filtered: bool = False,
@@ -46,7 +46,8 @@ def check(
     >>> preflight.check(corpus, profile, preflight.SamplerSettings(max_duration=600)).safe
     False
 
-    :param dev_settings: default: as recipes validate, with training's ``max_duration``.
+    :param dev_settings: default: as recipes validate, with training's ``max_duration``. A list has one for each
+        input of ``dev``.
     :param min_cut_seconds: and ``max_cut_seconds``; the filter that is applied before the sampler.
     :param filtered: the run also filters out every cut that the model or the GPU refuses, as a printed filter does.
     :param replay_epochs: for unsafe settings, run lhotse's sampler this long to see if it meets a bad batch.

@@ -142,6 +142,10 @@ class Corpus:
         columns = {name: getattr(self, name) for name in names}
         return pandas.DataFrame({"id": list(self.ids), **columns, "sampling_rate": self.sampling_rates})
 
+    def by_source(self) -> list[Corpus]:
+        ends = np.cumsum([source.cuts for source in self.sources])
+        return [self.take(np.arange(end - source.cuts, end)) for source, end in zip(self.sources, ends)]
+
     def take(self, rows: Sequence[int] | np.ndarray) -> Corpus:
         """The corpus of the given rows (indexes, or a mask), in that order."""
         rows = np.asarray(rows)

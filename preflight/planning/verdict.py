@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from msgspec import Struct, structs
 
@@ -91,7 +93,7 @@ def judge(
     memory: str | int | None = None,
     *,
     dev: Corpus | None = None,
-    dev_settings: SamplerSettings | None = None,
+    dev_settings: SamplerSettings | Sequence[SamplerSettings] | None = None,
     min_cut_seconds: float | None = None,
     max_cut_seconds: float | None = None,
     filtered: bool = False,
@@ -125,8 +127,13 @@ def judge(
 
     validation, most, wanted, loaders = None, np.inf, settings, profile.model.loaders
     if dev is not None:
-        candidates = [dev_settings] if dev_settings else _dev_settings(settings, loaders, dev)
-        validation, dev_most = _judge_dev(dev, profile.for_validation(), candidates, memory, filtered)
+        if isinstance(dev_settings, Sequence):
+            candidates = list(zip(dev.by_source(), dev_settings, strict=True))
+        else:
+            candidates = [
+                (dev, one) for one in ([dev_settings] if dev_settings else _dev_settings(settings, loaders, dev))
+            ]
+        validation, dev_most = _judge_dev(candidates, profile.for_validation(), memory, filtered)
         most = dev_most if validation.settings.max_duration == settings.max_duration else np.inf
         dev_cuts = validation.cuts - validation.never_sampled_cuts
         if dev_settings is None and loaders.dev_buckets is None and settings.num_buckets > dev_cuts:
@@ -188,14 +195,18 @@ def _invalid_cuts(corpus: Corpus, low: float | None, high: float | None) -> int:
 
 
 def _judge_dev(
-    dev: Corpus, profile: Profile, candidates: list[SamplerSettings], memory: str | int | None, filtered: bool
+    candidates: list[tuple[Corpus, SamplerSettings]], profile: Profile, memory: str | int | None, filtered: bool
 ) -> tuple[Verdict, float]:
     """The worst verdict among the samplers that validation may use, and a ``max_duration`` that suits them all."""
-    if filtered and (kept := int(Selection(dev).for_model(profile.limits).kept.sum())) > 1:
-        candidates = [structs.replace(one, num_buckets=min(one.num_buckets, kept)) for one in candidates]
-    verdicts = [judge(dev, profile, settings, memory, filtered=filtered) for settings in candidates]
+    verdicts = []
+    for dev, settings in candidates:
+        if filtered and (kept := int(Selection(dev).for_model(profile.limits).kept.sum())) > 1:
+            settings = structs.replace(settings, num_buckets=min(settings.num_buckets, kept))
+        verdicts.append(judge(dev, profile, settings, memory, filtered=filtered))
     limits = [(one.nearest and one.nearest.settings.max_duration) or 0 for one in verdicts]
-    return max(verdicts, key=lambda one: (not one.safe, one.worst.peak_bytes)), min(limits)
+    worst = max(verdicts, key=lambda one: (not one.safe, one.worst.peak_bytes))
+    corners = tuple(dict.fromkeys(shape for one in verdicts for shape in one.corners))
+    return structs.replace(worst, corners=corners), min(limits)
 
 
 def _never_filled(envelope: Envelope, settings: SamplerSettings) -> np.ndarray:

@@ -60,6 +60,11 @@ class PlanSampler(DynamicBucketingSampler):
     ) -> None:
         super().__init__(max_cuts=1, duration_bins=[], shuffle=shuffle, seed=seed, world_size=world_size, rank=rank)
         reading.require_one_cutset(cuts if isinstance(cuts, list | tuple) else ())
+        if plan.profile.model.loaders.trims_batches and max_batch_seconds is None:
+            raise InputError(
+                "The script that this plan is for drops cuts from any batch above its max_duration, so fuller batches "
+                "would lose them. Remove that from the script and plan again, or pass max_batch_seconds=max_duration."
+            )
         if self.world_size > 1:
             self._agree_with_other_ranks(cuts)
         self.plan, self.cuts, self._max_batch_seconds = plan, (cuts,), max_batch_seconds

@@ -1,13 +1,15 @@
 """Stopping before training on a plan that leaves out much more than the user asked it to."""
 
+import math
+
 from preflight.errors import InputError, UnsafeSettings
 from preflight.planning.plan import Plan
+from preflight.planning.verdict import ASKED_FOR
 
 MAX_LOSS = 0.02
-ASKED_FOR = ("below_min_cut_seconds", "above_max_cut_seconds")
 
 
-def require_small_loss(plan: Plan, max_loss: float = MAX_LOSS) -> None:
+def require_small_loss(plan: Plan, max_loss: float = MAX_LOSS, stage: str = "Training") -> None:
     """``max_loss`` is a share of the hours that the user's own filter and limits leave."""
     if not 0 <= max_loss <= 1:
         raise InputError(f"max_loss is {max_loss}, expected a share of the hours from 0 to 1, such as 0.05.")
@@ -21,7 +23,7 @@ def require_small_loss(plan: Plan, max_loss: float = MAX_LOSS) -> None:
         for found in unasked
     )
     raise UnsafeSettings(
-        f"Training would leave out {share:.1%} of the hours, and the limit is {max_loss:.1%}:{causes}\n"
+        f"{stage} would leave out {share:.1%} of the hours, and the limit is {max_loss:.1%}:{causes}\n"
         "To keep what can be repaired, run preflight fix on the manifest; preflight scan prints the command. "
-        f"To train without these cuts, filter them out yourself, or pass max_loss={min(share + 0.005, 1):.2f}."
+        f"To go on without these cuts, filter them out yourself, or pass max_loss={math.ceil(100 * share) / 100:g}."
     )

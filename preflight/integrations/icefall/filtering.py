@@ -16,6 +16,7 @@ from preflight.probing.workload import Workload
 
 MIN_STORED_BYTES = 4 << 20  # below this, asking about every cut is quick
 MOST_ASKED_SHARE = 0.2  # past this, so is asking about every cut on all cores
+SAMPLED_CUTS, LEAST_PASSING_SHARE = 300, 0.8  # with fewer, the share that an epoch skips would read too low
 
 
 def scan_for_verdict(source: AnyOrder, workload: Workload, settings: SamplerSettings) -> Corpus:
@@ -28,7 +29,10 @@ def scan_for_verdict(source: AnyOrder, workload: Workload, settings: SamplerSett
     passes, asked = np.ones(len(corpus), bool), np.zeros(len(corpus), bool)
     wanted = ~Selection(corpus).for_model(workload.effective_limits).kept  # the model would fail on these
     spare = 64
-    while not corpus.refusals:  # with blank lines, rows are not lines; lhotse will say so
+    sample = np.linspace(0, len(corpus) - 1, SAMPLED_CUTS).astype(int)
+    wanted[sample] = True
+    # With blank lines, rows are not lines. Of two cuts with one id, the filter may keep either.
+    while not corpus.refusals and not len(corpus.duplicate_rows):
         if asked[_deciding(corpus, bucket, passes, settings, 0)].all() and asked[wanted].all():
             return corpus if passes.all() else corpus.take(passes)
         wanted[_deciding(corpus, bucket, passes, settings, spare)] = True
@@ -37,7 +41,7 @@ def scan_for_verdict(source: AnyOrder, workload: Workload, settings: SamplerSett
         rows = np.flatnonzero(wanted & ~asked)
         passes[rows], asked[rows] = cuts.passes(rows, [part.cuts for part in corpus.sources]), True
         spare *= 8  # a filter that removed all of those is likely to remove many more
-        if not passes.any():
+        if passes[sample].mean() < LEAST_PASSING_SHARE:
             break
     return scan(source, workload=workload, progress=False)
 
