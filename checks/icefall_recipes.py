@@ -1,10 +1,11 @@
 """Checks against a real icefall checkout, in which k2 must be importable. The checkout is not changed.
 
-    python -m checks.icefall_recipes ICEFALL [recipes] [plans] [training] [speed]
+    python -m checks.icefall_recipes ICEFALL [recipes] [plans] [training] [faults] [speed]
 
 recipes   tries to load each egs/*/*/zipformer and to run a step of it; prints the list in docs/icefall.md
 plans     runs preflight scan, unedited, on four recipes and on the variants of LibriSpeech's Zipformer
 training  applies the diffs in docs/icefall.md to copies of train.py; trains on generated audio, saves and resumes
+faults    gives a small Zipformer random corpora with faulty cuts; those that check calls safe must train an epoch
 speed     times preflight.icefall.check against find_pessimistic_batches on 400,000 cuts
 """
 
@@ -185,37 +186,45 @@ def make_audio(folder):
         CutSet.from_cuts(list(stored)[12 * number : 12 * number + 12]).to_file(folder / f"{name}.jsonl.gz")
 
 
+def add_indexes(folder):
+    """lhotse 2 saves its own samplers only over indexed manifests."""
+    from lhotse.indexing import create_jsonl_index
+
+    for path in folder.glob("*.jsonl.gz"):
+        create_jsonl_index(path)
+
+
 def training(icefall, work, bpe):
+    import lhotse
+
     make_audio(work / "fbank")
     page = (ROOT / "docs/icefall.md").read_text("utf-8")
-    for recipe, call, diff in re.findall(r"<!-- (\w+) (\w+) -->\n```diff\n(.*?)```", page, re.DOTALL):
+    for recipe, call, diff in re.findall(r"<!-- (\w+) (check|sampler) -->\n```diff\n(.*?)```", page, re.DOTALL):
         script = patched(icefall, work, recipe, diff)
-        flags = [*SMALL, "--bpe-model", bpe, "--manifest-dir", work / "fbank", "--exp-dir", script.parent / "exp"]
-        flags += "--num-epochs 1 --enable-musan 0 --num-workers 1 --tensorboard 0".split()
-        flags += "--save-every-n 2 --average-period 1 --keep-last-k 100".split()
-        flags += [
-            "--max-duration",
-            4,
-            "--num-buckets",
-            4,
-            *(["--full-libri", 0] if recipe == "librispeech" else ["--subset", "XS"]),
-        ]
+        data = shutil.copytree(work / "fbank", script.parent / "fbank")
+        flags = [*SMALL, "--bpe-model", bpe, "--manifest-dir", data, "--exp-dir", script.parent / "exp"]
+        flags += "--num-epochs 1 --enable-musan 0 --num-workers 1 --tensorboard 0 --max-duration 4".split()
+        flags += "--save-every-n 2 --average-period 1 --keep-last-k 100 --num-buckets 4 --drop-last 0".split()
+        flags += ["--full-libri", 0] if recipe == "librispeech" else ["--subset", "XS"]
         environment = {"PYTHONPATH": f"{icefall}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"}
-        logs = []
+        if call == "check" and lhotse.__version__ >= "2":
+            refused = run("-c", TRAIN, script, *flags, env=environment)
+            assert "UnsafeSettings" in refused.stderr and "lhotse index" in refused.stderr, refused.stderr[-4000:]
+            add_indexes(data)
         for resume in ([], ["--start-batch", 2]):
             result = run("-c", TRAIN, script, *flags, *resume, env=environment)
             assert result.returncode == 0 and "Done!" in result.stderr, result.stderr[-4000:]
-            logs.append(result.stderr)
-        assert all(("Safe:" if call == "check" else "Confirmed plan") in log for log in logs)
-        assert "Loading checkpoint" in logs[1]
-        exact = (
-            ""
-            if call == "check"
-            else ", from the start of the epoch"
-            if "starts over" in logs[1]
-            else ", at its saved position"
-        )
-        print(f"{recipe} with preflight.icefall.{call}: trained, saved and resumed{exact}", flush=True)
+        assert "Loading checkpoint" in result.stderr and "starts over" not in result.stderr, result.stderr[-4000:]
+        print(f"lhotse {lhotse.__version__}, {recipe} with icefall.{call}: trained, saved and resumed", flush=True)
+
+
+def faults(icefall, work, bpe):
+    from checks.faulty_corpora import outcomes
+    from preflight.integrations.icefall.recipe import load_recipe
+
+    for flags in ([], ["--use-ctc", "1", "--use-transducer", "0"]):
+        recipe = load_recipe(str(icefall / "egs/librispeech/ASR/zipformer"), [*SMALL, *flags], "cpu", bpe)
+        print(" ".join(flags) or "transducer", dict(outcomes(recipe, work, range(60), "256MiB")), flush=True)
 
 
 def speed(icefall, work, bpe):
@@ -266,12 +275,12 @@ def speed(icefall, work, bpe):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("icefall", type=lambda path: Path(path).resolve())
-    parser.add_argument("checks", nargs="*", default=["recipes", "plans", "training", "speed"])
+    parser.add_argument("checks", nargs="*", default=["recipes", "plans", "training", "faults", "speed"])
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         bpe = make_lang(Path(work, "lang"))
         for name in given.checks:
-            {"recipes": recipes, "plans": plans, "training": training, "speed": speed}[name](
+            {"recipes": recipes, "plans": plans, "training": training, "faults": faults, "speed": speed}[name](
                 given.icefall, Path(work), bpe
             )
 

@@ -71,7 +71,7 @@ def with_sampler(loader: Loader, new_sampler: CutSampler) -> Loader:
     """The same DataLoader with another sampler; torch does not let one be assigned.
 
     >>> from torch.utils.data import DataLoader
-    >>> list(with_sampler(DataLoader("abc", batch_size=None), [2, 0]))
+    >>> list(preflight.icefall.with_sampler(DataLoader("abc", batch_size=None), [2, 0]))
     ['c', 'a']
     """
     replaced: dict[str, object] = {"sampler": new_sampler}

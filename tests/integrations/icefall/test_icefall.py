@@ -7,36 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from builders import cut_dict, heavy_tailed, indexed, sentence, spoken, write
-from places import SUPPORT
+from builders import cut_dict, heavy_tailed, spoken, write
 
 import preflight
 from preflight.corpus.tokenizers import FunctionTokenizer, as_tokenizer
 from preflight.integrations.icefall.recipe import load_recipe
 from preflight.integrations.icefall.text import TextMaker, recipe_tokenizer
 from preflight.scripts import import_file
-
-
-@pytest.fixture
-def recipe(tmp_path, bpe_model, monkeypatch):
-    """A copy of the miniature recipe, with its data where its defaults point."""
-    home = tmp_path / "my recipes"
-    shutil.copytree(SUPPORT / "recipe/egs/toy/ASR", home)
-    for folder in ("data/lang", "data/fbank"):
-        (home / folder).mkdir(parents=True)
-    shutil.copy(bpe_model, home / "data/lang/bpe.model")
-    odd = [cut_dict("lecture", 400.0, sentence(3000)), cut_dict("crammed", 1.0, sentence(150))]
-    for name, cuts in (
-        ("train", spoken(heavy_tailed(600, longest=19)) + odd),
-        ("dev", spoken(heavy_tailed(40, 1, 15))),
-    ):
-        for cut in cuts:
-            cut["features"] |= {"recording_id": cut["id"], "channels": 0}
-        indexed(write(home / f"data/fbank/{name}.jsonl.gz", cuts))
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    for name in ("toy_model", "data_module"):
-        sys.modules.pop(name, None)
-    return home / "transducer"
 
 
 def train(recipe, exp, *flags):
@@ -131,12 +108,12 @@ def test_a_recipe_without_text(recipe):
         ('batch["supervisions"]\n    with', 'batch["audio"]\n    with', "reads 'audio'"),
     ],
 )
-def test_a_recipe_that_does_not_match_is_shown_the_workload_to_write(cli, recipe, old, new, expected):
+def test_a_recipe_that_does_not_match_is_shown_the_ways_in(cli, recipe, old, new, expected):
     script = recipe / "train.py"
     script.write_text(script.read_text().replace(old, new))
     result = scan(cli, recipe)
     assert result.exit_code == 2 and expected in result.output
-    assert "preflight.Workload(train_step=step" in result.output and "Traceback" not in result.output
+    assert "preflight.prepare" in result.output and "Traceback" not in result.output
 
 
 def test_an_import_error_is_shown_as_itself_and_a_bad_flag_as_the_recipe_words_it(cli, recipe):
@@ -177,12 +154,12 @@ def test_the_check_judges_the_restored_limit(recipe, caplog, cli):
     assert result.exit_code == 1 and "restores max_duration 900" in result.words
 
 
-def test_the_sampler_resumes_exactly_and_mends_validation(recipe, caplog, cli):
+def test_the_sampler_resumes_exactly(recipe, caplog, cli):
     flags = ["--preflight", "sampler", "--max-duration", 5000]
     first = train(recipe, "exp", *flags)
     resumed = train(recipe, "exp", *flags, "--start-batch", 3)[6:]
     assert [step[1:] for step in resumed] == [step[1:] for step in first[3:]]
-    assert "Validation could run out of memory, and now uses" in caplog.text or "starts over" not in caplog.text
+    assert "starts over" not in caplog.text
     assert "holds no sampler limits" in cli("check", "--checkpoint", recipe.parent / "exp/checkpoint-3.pt").words
 
 

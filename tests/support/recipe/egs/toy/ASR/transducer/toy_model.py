@@ -26,6 +26,9 @@ class ToyModel(nn.Module):
         self.encoder, self.decoder = Encoder(width), nn.Embedding(vocabulary, width)
 
     def forward(self, features, lengths, tokens):
+        assert len(features) == len(tokens) and features.size(1) == lengths.max()  # as Zipformer does
         encoded, _ = self.encoder(features, lengths)
-        targets = nn.utils.rnn.pad_sequence([torch.tensor(row) for row in tokens], batch_first=True)
+        targets = nn.utils.rnn.pad_sequence(
+            [torch.as_tensor(row, dtype=torch.long) for row in tokens], batch_first=True
+        )
         return (encoded @ self.decoder(targets).transpose(1, 2)).tanh().mean()

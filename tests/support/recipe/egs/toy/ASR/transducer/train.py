@@ -97,8 +97,10 @@ def run(rank, world_size, args):
         return cut.duration <= 20 and len(sp.encode(cut.supervisions[0].text, out_type=str)) <= cut.num_frames // 4
 
     data = ToyAsrDataModule(args)
-    train_dl = data.loader(data.cuts("train").filter(is_usable), None if params.preflight == "sampler" else state)
-    valid_dl = data.loader(data.cuts("dev"), None)
+    train_dl = data.train_dataloaders(
+        data.cuts("train").filter(is_usable), None if params.preflight == "sampler" else state
+    )
+    valid_dl = data.valid_dataloaders(data.cuts("dev"))
     given = {"model": model, "train_dl": train_dl, "optimizer": optimizer, "sp": sp, "params": params}
     given |= {"compute_loss": compute_loss, "valid_dl": valid_dl, "memory": "24MiB"}
     if params.preflight == "check":
