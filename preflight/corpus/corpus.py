@@ -143,8 +143,10 @@ class Corpus:
         return pandas.DataFrame({"id": list(self.ids), **columns, "sampling_rate": self.sampling_rates})
 
     def by_source(self) -> list[Corpus]:
+        """A corpus for each input. An id counts as repeated only within one."""
         ends = np.cumsum([source.cuts for source in self.sources])
-        return [self.take(np.arange(end - source.cuts, end)) for source, end in zip(self.sources, ends)]
+        parts = [self.take(np.arange(end - source.cuts, end)) for source, end in zip(self.sources, ends)]
+        return [replace(part, duplicate_rows=_repeated(part)) if len(part.duplicate_rows) else part for part in parts]
 
     def take(self, rows: Sequence[int] | np.ndarray) -> Corpus:
         """The corpus of the given rows (indexes, or a mask), in that order."""
@@ -159,3 +161,8 @@ class Corpus:
             duplicate_rows=np.flatnonzero(np.isin(rows, self.duplicate_rows)),
             sources=(structs.replace(self.sources[0], name=names, cuts=len(rows), weight=None),),
         )
+
+
+def _repeated(corpus: Corpus) -> np.ndarray:
+    firsts: dict[str, int] = {}
+    return np.array([row for row, name in enumerate(corpus.ids) if firsts.setdefault(name, row) != row], np.int64)

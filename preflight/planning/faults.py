@@ -73,15 +73,20 @@ class Refusals(Struct, frozen=True, kw_only=True):
     flags: int = 0
     vocabulary: int | None = None
     features: tuple[int, float] | None = None  # the size and frame shift that all cuts must share
+    needs_features: bool = False  # a cut without any is refused too
     little_text: tuple[float, float] | None = None  # longer than these seconds, at under these tokens a second
     much_text: tuple[int, float] | None = None  # from these tokens up, at over these tokens a second
 
     @staticmethod
     def of(corpus: Corpus, limits: Limits) -> Refusals:
         stored = [] if limits.resamples else stored_features(corpus)
-        features = stored[0] if len(stored) > 1 else None
+        lacking = bool(stored and limits.num_features) and not all(one.num_features for one in corpus.formats)
+        features = stored[0] if len(stored) > 1 or lacking else None
         return Refusals(
-            flags=refused_flags(corpus, limits.supervisions), vocabulary=limits.vocabulary, features=features
+            flags=refused_flags(corpus, limits.supervisions),
+            vocabulary=limits.vocabulary,
+            features=features,
+            needs_features=lacking,
         )
 
     def faults(self) -> Iterator[Fault]:
@@ -91,11 +96,11 @@ class Refusals(Struct, frozen=True, kw_only=True):
         if size := self.vocabulary:
             yield Fault("label_past_vocabulary", {"limit": size}, lambda cut: cut.largest_label >= size)
         if self.features:
-            count, shift = self.features
+            (count, shift), fewest = self.features, 0 if self.needs_features else 1
             yield Fault(
                 "other_features",
                 {"num_features": count, "frame_shift": shift},
-                lambda cut: (cut.num_features > 0) & ((cut.num_features != count) | (cut.frame_shift != shift)),
+                lambda cut: (cut.num_features >= fewest) & ((cut.num_features != count) | (cut.frame_shift != shift)),
             )
         if self.little_text:
             longest, slowest = self.little_text
@@ -105,11 +110,11 @@ class Refusals(Struct, frozen=True, kw_only=True):
                 lambda cut: (cut.seconds > longest) & (cut.tokens < slowest * cut.seconds),
             )
         if self.much_text:
-            fewest, fastest = self.much_text
+            fewest_tokens, fastest = self.much_text
             yield Fault(
                 "short_with_much_text",
-                {"tokens": fewest, "limit": fastest},
-                lambda cut: (cut.tokens >= fewest) & (cut.tokens > fastest * cut.seconds),
+                {"tokens": fewest_tokens, "limit": fastest},
+                lambda cut: (cut.tokens >= fewest_tokens) & (cut.tokens > fastest * cut.seconds),
             )
 
 

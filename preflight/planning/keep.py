@@ -57,7 +57,7 @@ class KeepRule(Struct, frozen=True, kw_only=True):
 
     def allows(self, seconds: Seconds, tokens: int | np.ndarray, repeats: int | np.ndarray = 0) -> Any:
         """As :meth:`keeps`, for a cut of which only the sizes are known."""
-        return self.keeps(Traits(seconds, tokens, repeats))
+        return self.keeps(Traits(seconds, tokens, repeats, num_features=-1))
 
     def bound(self, corners: Iterable[Shape]) -> tuple[Shape, ...]:
         """A batch of one holds a real cut, not one cut's length with another's text."""

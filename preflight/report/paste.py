@@ -72,7 +72,8 @@ def filter_code(variable: str, keep: KeepRule, unit: TokenUnit) -> str:
 
 def _cut_condition(kind: str, refusals: Refusals) -> str:
     if kind == "other_features":
-        return f"(not c.has_features or (c.num_features, c.frame_shift) == {refusals.features})"
+        same = f"(c.num_features, c.frame_shift) == {refusals.features}"
+        return same if refusals.needs_features else f"(not c.has_features or {same})"
     tests = [test for flag, test in _FLAG_TESTS.items() if flag & FLAG_FAULTS[kind] & refusals.flags]
     return "\n        and ".join(tests)
 

@@ -23,7 +23,7 @@ from preflight.planning.plan import Plan
 from preflight.probing import ranks
 from preflight.samplers import prefetch, reading
 from preflight.samplers.batching import STARTS_OVER
-from preflight.samplers.epoch import Epoch, Layout, Position, Seeds
+from preflight.samplers.epoch import Epoch, Layout, Position, Seeds, duplicate
 from preflight.samplers.matching import capacity_here
 
 logger = logging.getLogger("preflight")
@@ -125,7 +125,11 @@ class PlanSampler(DynamicBucketingSampler):
         raise StopIteration
 
     def _next_batch(self) -> CutSet:
-        return CutSet.from_cuts(self._step.pop())
+        cuts = self._step.pop()
+        firsts = {cut.id: place for place, cut in reversed(list(enumerate(cuts)))}
+        if len(firsts) < len(cuts):  # lhotse's datasets refuse a batch that has an id twice
+            cuts = [cut if firsts[cut.id] == place else duplicate(cut, place) for place, cut in enumerate(cuts)]
+        return CutSet.from_cuts(cuts)
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:

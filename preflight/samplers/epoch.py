@@ -73,7 +73,7 @@ class Epoch:
         self._buckets = Buckets[Cut](layout.sizes, layout.buffer_size, generator, layout.shuffle, layout.world_size)
         self._first_step, self._checksums = 0, array("L", [0])
         self._bookmarks: deque[Bookmark] = deque()
-        self._batches = same_for_all_ranks(self._drawn(), layout.world_size, _duplicate)
+        self._batches = same_for_all_ranks(self._drawn(), layout.world_size, duplicate)
 
     @classmethod
     def at(cls, layout: Layout, position: Position) -> Epoch | None:
@@ -190,5 +190,5 @@ def _name(cut: Cut) -> str:
     return name
 
 
-def _duplicate(cut: Cut, number: int) -> Cut:
+def duplicate(cut: Cut, number: int) -> Cut:
     return cut.with_id(f"{cut.id}_dup{number}")  # as lhotse names them

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-import numpy as np
 from lhotse.cut import Cut
 from lhotse.dataset import PrecomputedFeatures
 from lhotse.dataset.sampling.base import CutSampler
@@ -24,6 +23,7 @@ from preflight.integrations.icefall.filtering import scan_for_verdict
 from preflight.integrations.icefall.steps import RecipeSteps
 from preflight.integrations.icefall.text import caching_words
 from preflight.memory.profile import Loaders
+from preflight.planning.input_format import stored_features
 from preflight.planning.settings import SamplerSettings
 from preflight.probing.shared_scan import scan_once
 from preflight.probing.snapshot import Snapshot
@@ -93,9 +93,9 @@ def _frame_shift(source: AnyOrder) -> float | None:
 
 
 def _require_features(dataset: object, corpus: Corpus) -> None:
-    bare = np.array([not features.num_features for features in corpus.formats])[corpus.format_index]
-    if type(getattr(dataset, "input_strategy", None)) is PrecomputedFeatures and bare.any():
+    """The keep rule drops the odd cut without them, and lets a plan be made before any are computed."""
+    if isinstance(getattr(dataset, "input_strategy", None), PrecomputedFeatures) and not stored_features(corpus):
         raise InputError(
-            f"Cut {corpus.ids.take([int(bare.argmax())])[0]!r} has no features for the dataset to load. Compute them, "
-            "remove such cuts with cuts.filter(lambda c: c.has_features), or train with --on-the-fly-feats 1."
+            "The cuts have no features for the recipe's dataset to load. Compute them, or train with "
+            "--on-the-fly-feats 1."
         )

@@ -141,7 +141,7 @@ def test_training_after_the_check_is_bit_identical(recipe, caplog, resumed):
         shutil.copytree(recipe.parent / "plain", recipe.parent / "checked")
         flags += ["--start-batch", 3]
     assert train(recipe, "plain", *flags) == train(recipe, "checked", *flags, "--preflight", "check")
-    assert "Safe:" in caplog.text and "Validation: safe" in caplog.text
+    assert "Safe:" in caplog.text and "Validation is safe" in caplog.text
     assert "lecture" not in caplog.text  # the recipe's own filter removes it
 
 

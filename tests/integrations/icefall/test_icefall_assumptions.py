@@ -3,16 +3,19 @@
 import doctest
 import inspect
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import lhotse
 import pytest
 from builders import cut_dict, heavy_tailed, indexed, sentence, spoken, write
 from lhotse.dataset import CutConcatenate, CutPairsSampler, DynamicBucketingSampler
+from places import ROOT
 
 import preflight
 from checks.faulty_corpora import outcomes
 from preflight.integrations.icefall.recipe import load_recipe
+from preflight.samplers.matching import require_workload
 
 
 def edit(path, old, new):
@@ -82,6 +85,14 @@ def test_a_profile_is_refused_under_flags_that_change_memory(recipe, cli, tmp_pa
     assert cli(*command, "--use-fp16", 1).exit_code != 0
 
 
+def test_a_released_profile_still_matches_its_recipe(recipe):
+    profile = preflight.Plan.from_file(ROOT / "tests/saved/plan-v1-icefall.json").profile
+    workload = load_recipe(str(recipe), ["--world-size", "2"]).workload()
+    require_workload(profile, replace(workload, name=profile.model.name))
+    with pytest.raises(preflight.ProfileMismatch):
+        require_workload(profile, replace(workload, name=profile.model.name, settings={"use_fp16": 1}))
+
+
 def test_another_script_than_train_py(recipe, cli):
     script = (recipe / "train.py").rename(recipe / "finetune.py")
     edit(script, "    state = None\n", "    state = load_model_params('absent.pt')\n")
@@ -95,8 +106,10 @@ def test_another_script_than_train_py(recipe, cli):
 def test_other_features_are_refused_or_planned_for(recipe, run):
     with pytest.raises(preflight.InputError, match="has 40 features"):
         preflight.icefall.sampler(**run(run.cuts("narrow", num_features=40))[1])
-    with pytest.raises(preflight.InputError, match="'bare' has no features"):
+    with pytest.raises(preflight.UnsafeSettings, match="bare"):
         preflight.icefall.check(**run(run.cuts("bare", more=[cut_dict("bare", 3.0, "a", features=False)]))[1])
+    with pytest.raises(preflight.InputError, match="no features"):
+        preflight.icefall.check(**run(run.cuts("none", 0, [cut_dict(str(n), 3.0, "a", False) for n in range(9)]))[1])
     dense = run.cuts("dense", frame_shift=0.005)
     with pytest.raises(preflight.InputError, match="every 5 ms"):
         preflight.run(dense, load_recipe(str(recipe), []).workload(), "cpu", "24MiB")
@@ -146,7 +159,8 @@ def test_a_recipe_that_trims_its_batches_loses_no_cut(recipe, run):
 
 
 def compute_loss(params, model, sp, batch, is_training):
-    batch = filter_uneven_sized_batch(batch, int(params.max_duration * 100 * (1 + params.allowed_excess_duration_ratio)))
+    frames = int(params.max_duration * 100 * (1 + params.allowed_excess_duration_ratio))
+    batch = filter_uneven_sized_batch(batch, frames)
 """
     untrimmed = preflight.icefall.sampler(**run()[1]).plan.forecast.audio_per_step_seconds
     edit(recipe / "train.py", "def compute_loss(params, model, sp, batch, is_training):\n", trim)
@@ -176,7 +190,7 @@ def test_every_validation_loader_is_judged_or_planned(run):
     valid_dls = [data.valid_dataloaders(cuts) for cuts in (run.cuts("near", 20), long)]
     assert preflight.icefall.check(**given, valid_dl=valid_dls).validation.safe
     valid_dls[1].sampler.max_duration = 5000
-    with pytest.raises(preflight.UnsafeSettings, match="Validation"):
+    with pytest.raises(preflight.UnsafeSettings, match="In validation"):
         preflight.icefall.check(**given, valid_dl=valid_dls)
     plan = preflight.icefall.sampler(**given, valid_dl=dict(enumerate(valid_dls))).plan
     assert [len(served(loader)) for loader in valid_dls] == [20, 301] and plan.validation.confirmed
