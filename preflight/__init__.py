@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from preflight.probing.confirmation import confirm as confirm
     from preflight.probing.stages import run as run
     from preflight.probing.workload import Workload as Workload
+    from preflight.samplers.prepare.loader import prepare as prepare
 
 __version__ = "0.1.0"
 
@@ -51,9 +52,10 @@ _NAMES = {
     "probing.confirmation": "confirm",
     "probing.stages": "run",
     "probing.workload": "Workload",
+    "samplers.prepare.loader": "prepare",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
-_MODULES = ("icefall", "hf", "plots")
+_MODULES = ("icefall", "hf", "lightning", "plots")
 
 __all__ = list(_HOMES)
 

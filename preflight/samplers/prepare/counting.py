@@ -26,7 +26,7 @@ class Counter(Tokenizer):
 
     def __call__(self, item: Any) -> int:
         count = self._function(item)
-        if isinstance(count, Sized) and getattr(count, "ndim", 1):
+        if isinstance(count, Sized) and getattr(count, "ndim", None) != 0:
             return len(count)
         count = count.item() if hasattr(count, "item") else count
         if not isinstance(count, Real) or not 0 <= count < 2**31:  # type: ignore[operator]

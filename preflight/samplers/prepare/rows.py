@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from statistics import correlation
 from typing import Any
 
 import numpy as np
@@ -99,8 +100,8 @@ def require_same_order(dataset: Any, corpus: Corpus) -> None:
         loaded = {row: dataset[row] for row in rows.tolist()}
     sizes = np.array([(corpus.seconds[row], size_of(item)) for row, item in loaded.items() if item is not None]).T
     if sizes.size and (sizes.max(axis=1) > 2 * sizes.min(axis=1)).all():
-        ranks = sizes.argsort(axis=1, kind="stable").argsort(axis=1)
-        if np.corrcoef(ranks)[0, 1] < 0.7:
+        places = sizes.argsort(axis=1, kind="stable").argsort(axis=1)
+        if correlation(*places.tolist()) < 0.7:
             raise InputError(
                 "The lengths in corpus= do not match the dataset's rows. Give the rows in the dataset's order, or "
                 "leave corpus= out."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import filterfalse
 from typing import Any, Protocol
 
 import numpy as np
@@ -106,7 +107,7 @@ class WorstBatches:
             return [[row] * size for row in dict.fromkeys(padding)]
         if len(members) <= size:
             wordy = self._candidates(shape)[: min(RUNNERS_UP, size // 4)].tolist() * (not self._crops_to_shortest)
-            members = list(dict.fromkeys([*members, *wordy]))[:size]
+            members = list(dict.fromkeys([*members, *filterfalse(self._maker.is_skipped, wordy)]))[:size]
         groups = [members[start : start + size] for start in range(0, len(members), size)]
         return [group + [filler] * (size - len(group)) for group in groups]
 
