@@ -67,15 +67,23 @@ def _copy_access(old: os.stat_result, draft: Path) -> None:
 
 
 def save(path: PathLike, kind: str, value: msgspec.Struct) -> None:
-    document = {"format": f"preflight-{kind}", "version": FORMAT_VERSION, kind: value}
     with write_atomically(path) as file:
-        file.write(msgspec.json.format(msgspec.json.encode(document, enc_hook=lambda unsaved: None), indent=1) + b"\n")
+        file.write(f"{dumps(kind, value)}\n".encode())
+
+
+def dumps(kind: str, value: msgspec.Struct) -> str:
+    document = {"format": f"preflight-{kind}", "version": FORMAT_VERSION, kind: value}
+    return msgspec.json.format(msgspec.json.encode(document, enc_hook=lambda unsaved: None), indent=1).decode()
 
 
 def load(path: PathLike, kind: str, value_type: type[Value]) -> Value:
+    return loads(read_text(path), kind, value_type, path)
+
+
+def loads(text: str, kind: str, value_type: type[Value], path: PathLike) -> Value:
     again = f"Write one with: preflight scan ... --save-{kind} FILE"
     try:
-        document = msgspec.json.decode(read_text(path))
+        document = msgspec.json.decode(text)
         found = document.get("format") if isinstance(document, dict) else None
         if found != f"preflight-{kind}":
             other = f"a saved {found[10:]}, " if found in ("preflight-plan", "preflight-profile") else ""

@@ -1,0 +1,1 @@
+"""A callback that plans a Lightning Trainer's loaders."""
