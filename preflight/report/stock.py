@@ -10,7 +10,7 @@ from preflight.memory.profile import Profile
 from preflight.planning.keep import KeepRule
 from preflight.planning.plan import Plan
 from preflight.planning.room import filter_for
-from preflight.planning.settings import SamplerSettings
+from preflight.planning.settings import CLASS_NAMES, SamplerSettings
 from preflight.report import paste
 from preflight.report.recommendation import Step
 
@@ -82,7 +82,8 @@ def steps(run: StockRun) -> list[Step]:
             found.append(Step("Give the validation sampler:", f"max_duration={run.dev_settings.max_duration}"))
         text = f"Train with these settings{run.holds_for}." + RESUME_WARNING * bool(run.current)
         return [*found, Step(text, flags, "flags", "sh")] if run.settings != run.current else found
-    calls = [paste.sampler_call(run.settings)]
+    used = {CLASS_NAMES[one.sampler] for one in (run.settings, run.dev_settings) if one}
+    calls = [f"from lhotse.dataset import {', '.join(sorted(used))}", paste.sampler_call(run.settings)]
     if run.dev_settings is not None:
         calls.append(paste.sampler_call(run.dev_settings, "dev_cuts", "dev_sampler"))
     return [*found, Step(f"Use lhotse's sampler{run.holds_for}:", "\n".join(calls), "arguments")]

@@ -1,12 +1,14 @@
 """Failures that users reported, each with the answer that preflight must give before training."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 import torch
 from builders import Cost, MiB, cut_dict, cut_set, indexed, sentence, spoken, write
 from lhotse.dataset import DynamicBucketingSampler
+from pasting import first_lines
 
 import preflight
 from preflight.memory.profile import Device, Holder
@@ -40,20 +42,21 @@ def tamil(tmp_path_factory):
 
 
 def test_tamil_scan_names_the_cut_and_gives_settings_that_keep_long_and_short_cuts(cli, tamil):
-    words = cli("scan", *tamil).words
-    assert "text too short for the audio" in words and "sent_97 (162.3 s, 18 words)" in words
-    assert "Keeps every cut: 0.3" in words and "--max-duration" in words
-    limited = cli("scan", *tamil, "--min-cut-seconds", 1, "--max-cut-seconds", 20).words
-    assert "preflight fix" in limited and "Merge" in limited and "Chunk" in limited
+    words = first_lines(cli("scan", *tamil, "--save-plan", tamil[0].parent / "plan.json"))
+    assert "sent_97 is 162.3 s long but has only 18 words" in words and "max_duration does not bound" in words
+    assert "plan.sampler(cuts)" in words or "c.duration <= " in words
+    assert "This leaves out 1 of 6,007 cuts" in cli("scan", *tamil).words
+    limited = cli("scan", *tamil, "--min-cut-seconds", 1, "--max-cut-seconds", 20, "--details").words
+    assert "preflight fix" in limited and "Merge" in limited and "Split" in limited
     assert "Drop 1 cut whose text does not match" in limited
 
 
 def test_tamil_check_says_that_max_duration_is_no_bound_and_that_resuming_restores_150(cli, tamil):
     result = cli("check", *tamil, "--max-duration", 100, "--checkpoint", tamil[0].parent / "checkpoint-4000.pt")
-    assert result.exit_code == 1
-    assert "It is sent_97" in result.words and "max_duration 150 does not bound this batch" in result.words
-    assert "--max-duration 100 has no effect" in result.words and "restores max_duration 150" in result.words
-    assert "Nearest safe settings" in result.words
+    words = first_lines(result)
+    assert result.exit_code == 1 and "It is sent_97" in words and "max_duration 150 does not bound this batch" in words
+    assert "--max-duration 100 has no effect" in words and "restores max_duration 150" in words
+    assert re.search(r"Resume at the start of an epoch.* --max-duration \d+", words)
 
 
 def test_tamil_explain(cli, tamil):
@@ -70,8 +73,8 @@ def test_xlsr_the_plan_is_from_free_memory_and_names_who_holds_the_rest(cli, tmp
         tmp_path / "p.json"
     )
     arguments = ["scan", write(tmp_path / "c.jsonl", spoken(np.linspace(1, 15, 300))), "--profile", tmp_path / "p.json"]
-    words = cli(*arguments).words
-    assert "26.40 GiB other processes" in words and "python (pid 4242, 26.40 GiB)" in words
+    words = first_lines(cli(*arguments))
+    assert "Other processes hold 26.40 GiB of this GPU: python (pid 4242, 26.40 GiB)" in words and "sampler" in words
     assert json.loads(cli(*arguments, "--json").stdout)["plan"]["forecast"]["peak_bytes"] < 4.85 * GiB
 
 
@@ -109,6 +112,7 @@ def test_audioset_gets_a_plan_for_fixed_length_cuts_without_text(cli, audioset):
     (bucket,) = result["plan"]["buckets"]
     assert result["findings"] == [] and bucket["max_tokens"] == 0
     assert result["plan"]["max_duration"] // 10 == bucket["batch_size"] > 100
+    assert "sampler" in first_lines(shown := cli("scan", *audioset, "--details")) and "filter" not in shown.words
     weighted = ["--sampler", "weighted", "--num-samples", 2000, "--max-duration", 1000, "--world-size", 4]
     checked = cli("check", *audioset, *weighted)
     assert checked.exit_code == 0 and "100 × 10.0 s" in checked.words and "up to 90.0%" in checked.words

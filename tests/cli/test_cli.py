@@ -36,7 +36,8 @@ def here(tmp_path, monkeypatch):
 
 def test_the_stand_in_says_so_first_and_offers_nothing_to_paste(cli, here):
     result = cli("scan", "cuts.jsonl.gz", "--cpu", "--memory", "24MiB", "--save-profile", "tiny.json")
-    assert result.stdout.startswith("These figures are for a stand-in") and "Confirmed plan" in result.stdout
+    assert result.stdout.startswith("These figures are for a stand-in") and "largest batch was run" in result.words
+    assert "preflight scan cuts.jsonl.gz --cpu --memory 24MiB" in result.words and "--model " in result.words
     for text in (result.stdout, cli("scan", "cuts.jsonl.gz", "--profile", "tiny.json").stdout):
         assert "--max-duration" not in text and "sampler =" not in text
 
@@ -46,8 +47,8 @@ def test_a_named_built_in_model_gets_the_full_report_on_about_one_screen(cli, he
         "scan", "cuts.jsonl.gz", "--cpu", "--memory", "24MiB", "--model", "conformer-tiny", "--save-profile", "p.json"
     )
     lines = result.stdout.splitlines()
-    assert lines[0].startswith("Confirmed plan: conformer-tiny") and "--max-duration" in result.stdout
-    assert len(lines) <= 50 and max(len(line) for line in lines if not line.startswith("preflight fix")) <= 80
+    assert lines[0].startswith("Plan for conformer-tiny") and "sampler = " in result.stdout
+    assert len(lines) <= 50 and max(len(line) for line in lines) <= 80
     assert cli("scan", "cuts.jsonl.gz", "--profile", "p.json", "--model", "conformer-tiny").exit_code == 0
     assert (
         "measured on conformer-tiny, not"
@@ -138,7 +139,7 @@ def test_no_gpu_points_to_cpu_and_profile(cli, here):
 
 def test_ids_stay_text(cli, here):
     name = "[bold]x[/] \x1b[2J\n$(reboot) :smile:"
-    write(here / "odd $(x).jsonl", [*spoken([3.0] * 9), cut_dict(name, 900.0, "a")])
+    write(here / "odd $(x).jsonl", [*spoken([3.0] * 9), cut_dict(name, 900.0, "so " * 4000)])
     output = cli("scan", "odd $(x).jsonl", "--profile", "profile.json").stdout
     assert "\x1b" not in output and r"[bold]x[/] \x1b[2J\n$(reboot) :smile:" in " ".join(output.split())
     assert "preflight fix 'odd $(x).jsonl'" in output

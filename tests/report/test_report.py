@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -69,6 +70,20 @@ def test_limits_are_drawn_where_the_plan_has_them():
     assert sum(bar.get_width() for bar in bars) == pytest.approx(1, abs=0.002)
 
 
+def test_the_cuts_that_do_not_fit_are_marked_and_the_worst_named_clear_of_each_other():
+    cuts = [*spoken(heavy_tailed(2000, longest=20)), cut_dict("lecture", 300.0, sentence(1500))]
+    corpus = preflight.scan(cut_set([*cuts, cut_dict("crammed", 0.5, sentence(200)), cut_dict("dull", 250.0, "a b")]))
+    ax = plots.density(corpus, preflight.plan(corpus, PROFILE), ax=axes())
+    renderer = FigureCanvasAgg(ax.figure).get_renderer()
+    ax.figure.draw(renderer)
+    (marks,) = (line for line in ax.lines if line.get_label() == "left out")
+    assert sorted(marks.get_xdata()) == [0.5, 250, 300] and ax.get_title("left") == "3 of 2,003 cuts left out"
+    assert {text.get_text().split()[0] for text in ax.texts} == {"lecture", "crammed", "dull"}
+    boxes = [text.get_bbox_patch().get_window_extent(renderer) for text in ax.texts]
+    assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
+    assert not ax.get_legend().get_window_extent(renderer).overlaps(ax.bbox)
+
+
 def test_a_loaded_plan_and_a_verdict_display_and_columns_come_as_a_frame(tmp_path):
     pytest.importorskip("pandas")
     corpus = preflight.scan(cut_set(CORPORA["tailed"]))
@@ -92,19 +107,23 @@ def page(cli, tmp_path):
 
 def test_the_report_is_one_small_file(page):
     text = page.read_text(encoding="utf-8")
-    assert len(text) < 1_000_000 and not re.search(r"https?:|<link|<script|<b>cuts", text)
-    assert "Plan, not confirmed" in text and "--max-duration" in text and "preflight fix" in text
+    assert len(text) < 1_000_000 and not re.search(r"https?:|<link|<b>cuts", text) and text.count("<script") == 1
+    assert "not confirmed by a run" in text and "--max-duration" in text and "preflight fix" in text
 
 
 PROBE = """<iframe src="report.html" style="width: {width}px; height: 900px; border: 0" onload="
 const page = this.contentDocument;
-document.body.textContent = JSON.stringify([page.title, page.scripts.length,
-  [...page.images].map(image => image.naturalWidth > 0), [...page.querySelectorAll('li')].map(item => item.textContent),
-  page.documentElement.scrollWidth <= page.documentElement.clientWidth]);"></iframe>"""
+const button = page.querySelector('.steps button');
+button.click();
+document.body.textContent = JSON.stringify([page.title, [...page.images].map(image => image.naturalWidth > 0),
+  [...page.querySelectorAll('li')].map(item => item.textContent),
+  page.documentElement.scrollWidth <= page.documentElement.clientWidth,
+  button.getBoundingClientRect().bottom, page.getSelection().toString().trim(), button.previousElementSibling.textContent]);
+"></iframe>"""
 
 
 @pytest.mark.parametrize("width", [360, 1200])
-def test_in_a_browser_ids_stay_text_and_nothing_overflows(page, tmp_path, width):
+def test_in_a_browser_ids_stay_text_nothing_overflows_and_the_first_step_can_be_copied(page, tmp_path, width):
     import html
     import json
 
@@ -119,6 +138,8 @@ def test_in_a_browser_ids_stay_text_and_nothing_overflows(page, tmp_path, width)
     dom = subprocess.run(
         [*command, (tmp_path / "probe.html").as_uri()], capture_output=True, text=True, timeout=120
     ).stdout
-    title, scripts, images, ids, fits = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
-    assert title.startswith("preflight:") and scripts == 0 and images == [True] * 7
+    found = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
+    title, images, ids, fits, button_bottom, selected, code = found
+    assert title.startswith("preflight:") and images == [True] * 7
     assert f"{MARKUP}0" in ids and fits
+    assert 0 < button_bottom < 700 and selected == code.strip() != ""

@@ -22,6 +22,8 @@ def filtering(
     old, steps = None if keeps_old else script.length_filter(loader), []
     if old is not None and old.is_nested:  # it may never run, so ours cannot go there
         steps, old = [replacing(script, old, what, "pass")], None
+    if code_for is None and not (keeps_old or script.before_loader(loader)):
+        return [Step(f"In {_name(script)}, remove any filter on the cuts' lengths: none is needed.")]
     if code_for is None:
         text = f"In {_name(script)}, delete {old} ({what}): it is not needed."
         return [Step(text, edit=old.edit)] if old else steps
