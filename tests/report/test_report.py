@@ -108,7 +108,7 @@ def page(cli, tmp_path):
 def test_the_report_is_one_small_file(page):
     text = page.read_text(encoding="utf-8")
     assert len(text) < 1_000_000 and not re.search(r"https?:|<link|<b>cuts", text) and text.count("<script") == 1
-    assert "not confirmed by a run" in text and "--max-duration" in text and "preflight fix" in text
+    assert "not confirmed by a run" in text and "--max-duration" in text and "plan.sampler" in text
 
 
 PROBE = """<iframe src="report.html" style="width: {width}px; height: 900px; border: 0" onload="
@@ -118,7 +118,8 @@ button.click();
 document.body.textContent = JSON.stringify([page.title, [...page.images].map(image => image.naturalWidth > 0),
   [...page.querySelectorAll('li')].map(item => item.textContent),
   page.documentElement.scrollWidth <= page.documentElement.clientWidth,
-  button.getBoundingClientRect().bottom, page.getSelection().toString().trim(), button.previousElementSibling.textContent]);
+  button.getBoundingClientRect().bottom, page.getSelection().toString().trim(),
+  button.previousElementSibling.textContent]);
 "></iframe>"""
 
 
