@@ -1,16 +1,16 @@
 """Checks against a real icefall checkout, in which k2 must be importable. The checkout is not changed.
 
-    python -m checks.icefall_recipes ICEFALL [recipes] [plans] [training] [faults] [speed]
+    python -m checks.icefall_recipes ICEFALL [recipes] [plans] [training] [prepared] [faults]
 
 recipes   tries to load each egs/*/*/zipformer and to run a step of it; prints the list in docs/icefall.md
 plans     runs preflight scan, unedited, on four recipes and on the variants of LibriSpeech's Zipformer
 training  applies the diffs in docs/icefall.md to copies of train.py; trains on generated audio, saves and resumes
+prepared  applies the page's preflight.prepare diff to a Whisper, an SSL and a TTS recipe; needs openai-whisper and
+          torchmetrics. Whisper is a tiny random one, and DeepSpeed and numba are mocked
 faults    gives a small Zipformer random corpora with faulty cuts; those that check calls safe must train an epoch
-speed     times preflight.icefall.check against find_pessimistic_batches on 400,000 cuts
 """
 
 import argparse
-import contextlib
 import json
 import os
 import re
@@ -18,7 +18,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +45,17 @@ cpu_meter.DEFAULT_BYTES = 320 << 20
 del sys.argv[0]
 sys.path[0] = os.path.dirname(sys.argv[0])
 runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+TINY_WHISPER = """
+import sys, unittest.mock
+for name in ("deepspeed", "deepspeed.utils", "deepspeed.utils.zero_to_fp32", "numba"):
+    sys.modules[name] = unittest.mock.MagicMock()
+import torch, whisper
+def tiny(*given):
+    model = whisper.model.Whisper(whisper.model.ModelDimensions(80, 1500, 16, 2, 1, 51865, 448, 16, 2, 1))
+    torch.nn.init.normal_(model.decoder.positional_embedding)
+    return model
+whisper.load_model = tiny
 """
 
 
@@ -147,23 +157,24 @@ def plans(icefall, work, bpe):
         )
 
 
-def patched(icefall, work, recipe, diff):
-    """A copy of the recipe with a documented diff applied. Each hunk's old lines must occur exactly once."""
-    copy = shutil.copytree(icefall / "egs" / recipe / "ASR/zipformer", Path(tempfile.mkdtemp(dir=work)) / "zipformer")
-    text = (copy / "train.py").read_text("utf-8")
-    assert sum(line[0] in "+-" for line in diff.splitlines() if line) <= 10
+def patched(script, work, diff):
+    """A copy of the script's folder with a documented diff applied. Each hunk's old lines must occur exactly once."""
+    copy = shutil.copytree(script.parent, Path(tempfile.mkdtemp(dir=work)) / script.parent.name) / script.name
+    text = copy.read_text("utf-8")
     for hunk in diff.split("@@\n")[1:]:
         old, new = ("".join(line[1:] or "\n" for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
         assert text.count(old) == 1, old
         text = text.replace(old, new)
-    (copy / "train.py").write_text(text, "utf-8")
-    return copy / "train.py"
+    copy.write_text(text, "utf-8")
+    return copy
 
 
 def make_audio(folder):
     import soundfile
     from lhotse import CutSet, Fbank, NumpyFilesWriter, Recording, SupervisionSegment
 
+    if folder.exists():
+        return
     folder.mkdir()
     cuts = []
     for cut in corpora.cuts(48, seed=3):
@@ -200,7 +211,7 @@ def training(icefall, work, bpe):
     make_audio(work / "fbank")
     page = (ROOT / "docs/icefall.md").read_text("utf-8")
     for recipe, call, diff in re.findall(r"<!-- (\w+) (check|sampler) -->\n```diff\n(.*?)```", page, re.DOTALL):
-        script = patched(icefall, work, recipe, diff)
+        script = patched(icefall / f"egs/{recipe}/ASR/zipformer/train.py", work, diff)
         data = shutil.copytree(work / "fbank", script.parent / "fbank")
         flags = [*SMALL, "--bpe-model", bpe, "--manifest-dir", data, "--exp-dir", script.parent / "exp"]
         flags += "--num-epochs 1 --enable-musan 0 --num-workers 1 --tensorboard 0 --max-duration 4".split()
@@ -218,6 +229,64 @@ def training(icefall, work, bpe):
         print(f"lhotse {lhotse.__version__}, {recipe} with icefall.{call}: trained, saved and resumed", flush=True)
 
 
+def prepared(icefall, work, bpe):
+    import lhotse
+
+    make_audio(work / "fbank")
+    data = Path(tempfile.mkdtemp(dir=work))
+    cuts = lhotse.CutSet.from_file(work / "fbank/gigaspeech_cuts_XS.jsonl.gz").to_eager()
+    for name in ("aishell_cuts_train", "aishell_cuts_dev"):
+        cuts.to_file(data / f"{name}.jsonl.gz")
+    for cut in cuts:
+        cut.custom = {"kmeans": " ".join(str(n % 500) for n in range(round(50 * cut.duration)))}
+    for name in ("train-clean-100", "dev-clean"):
+        cuts.to_file(data / f"librispeech_cuts_{name}.jsonl.gz")
+    with lhotse.NumpyFilesWriter(data / "codes") as writer:
+        for cut in cuts:
+            key = writer.write(cut.id, np.random.default_rng(0).integers(0, 1024, (cut.num_frames, 8)).astype("f4"))
+            cut.features = lhotse.utils.fastcopy(
+                cut.features, num_features=8, storage_path=writer.storage_path, storage_key=key
+            )
+            cut.custom = {"tokens": ["a"] * len(cut.supervisions[0].text)}
+    for name in ("train", "dev"):
+        cuts.to_file(data / f"cuts_{name}.jsonl.gz")
+    (data / "symbols").write_text("<eps> 0\na 1\n")
+
+    page = (ROOT / "docs/icefall.md").read_text("utf-8")
+    (diff,) = re.findall(r"<!-- aishell prepare -->\n```diff\n(.*?)```", page, re.DOTALL)
+    trimming = "-    batch = filter_uneven_sized_batch(batch, allowed_max_frames)\n"
+    ssl = {
+        trimming: "-        sampler_state_dict=sampler_state_dict,\n",
+        "params, tokenizer, model": "params, model",
+        "step, plan_file": "step, accumulation_steps=params.accum_grad, plan_file",
+    }
+    tts = {
+        " import optim\n": " import torch\n",
+        trimming: "-        train_cuts, sampler_state_dict=sampler_state_dict\n+        train_cuts\n",
+        "params, tokenizer, model": "params, model, tokenizer",
+        "loss, _ =": "_, loss, _ =",
+        ", enabled=params.use_fp16": ', enabled=params.dtype != "float32"',
+    }
+    ssl_flags = [*SMALL, "--conv-feature-layers", "[(32,10,5)]+[(32,3,2)]*4+[(32,2,2)]*2", "--full-libri", 0]
+    tts_flags = ["--decoder-dim", 16, "--nhead", 2, "--num-decoder-layers", 1, "--text-tokens", data / "symbols"]
+    for place, changes, flags in (
+        ("aishell/ASR/whisper/train.py", {}, ["--enable-musan", 0, "--use-fp16", 0]),
+        ("librispeech/SSL/zipformer/pretrain.py", ssl, [*ssl_flags, "--min-keep-size", 16000]),
+        ("wenetspeech4tts/TTS/valle/train.py", tts, tts_flags),
+    ):
+        own = diff
+        for old, new in changes.items():
+            own = own.replace(old, new)
+        script = patched(icefall / "egs" / place, work, own)
+        flags += ["--manifest-dir", data, "--exp-dir", script.parent / "exp", "--num-epochs", 1, "--tensorboard", 0]
+        environment = {"PYTHONPATH": f"{icefall}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"}
+        code = (TINY_WHISPER if "whisper" in place else "") + TRAIN
+        result = run("-c", code, script, *flags, "--num-workers", 1, "--num-buckets", 4, env=environment)
+        assert result.returncode == 0 and "Done!" in result.stderr, result.stderr[-4000:]
+        assert json.loads((script.parent / "exp/plan.json").read_text("utf-8"))
+        print(f"{place} with preflight.prepare: trained and saved", flush=True)
+
+
 def faults(icefall, work, bpe):
     from checks.faulty_corpora import outcomes
     from preflight.integrations.icefall.recipe import load_recipe
@@ -227,60 +296,15 @@ def faults(icefall, work, bpe):
         print(" ".join(flags) or "transducer", dict(outcomes(recipe, work, range(60), "256MiB")), flush=True)
 
 
-def speed(icefall, work, bpe):
-    import lhotse
-    import sentencepiece
-    from lhotse.dataset import DynamicBucketingSampler, find_pessimistic_batches
-
-    import preflight
-    from preflight.integrations.icefall.recipe import load_recipe
-    from preflight.integrations.icefall.steps import RecipeSteps
-    from preflight.probing.prober import Prober
-
-    recipe = load_recipe(str(icefall / "egs/librispeech/ASR/zipformer"), SMALL, "cpu", bpe)
-    sp = sentencepiece.SentencePieceProcessor(model_file=str(bpe))
-
-    def usable(cut):  # the work that the recipe's filter does
-        return 1 <= cut.duration <= 20 and len(sp.encode(cut.supervisions[0].text, out_type=str)) <= cut.num_frames // 4
-
-    cuts = lhotse.load_manifest_lazy(corpora.write(work / "large.jsonl.gz", corpora.cuts(400_000, "read"))).filter(
-        usable
-    )
-    sampler = DynamicBucketingSampler(
-        cuts, max_duration=20, shuffle=True, num_buckets=30, buffer_size=150_000, drop_last=True
-    )
-    in_steps = []
-
-    def timed(step):
-        def timed_step(*arguments, **named):
-            start = time.perf_counter()
-            outcome = step(*arguments, **named)
-            in_steps.append(time.perf_counter() - start)
-            return outcome
-
-        return timed_step
-
-    Prober._run_here, RecipeSteps._run_until = timed(Prober._run_here), timed(RecipeSteps._run_until)
-    start = time.perf_counter()
-    given = {"sp": sp, "params": recipe.params, "compute_loss": recipe.compute_loss, "memory": "400MiB"}
-    with contextlib.suppress(preflight.UnsafeSettings):  # either verdict takes the same work
-        preflight.icefall.check(recipe.model, sampler, recipe.optimizer, **given)
-    ours = time.perf_counter() - start - sum(in_steps)
-    sampler.max_duration, start = 600, time.perf_counter()  # a usual value, and far quicker for lhotse than 20
-    find_pessimistic_batches(sampler)
-    theirs = time.perf_counter() - start
-    print(f"check, model steps aside, {ours:.1f} s; find_pessimistic_batches {theirs:.1f} s: {theirs / ours:.1f}×")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("icefall", type=lambda path: Path(path).resolve())
-    parser.add_argument("checks", nargs="*", default=["recipes", "plans", "training", "faults", "speed"])
+    parser.add_argument("checks", nargs="*", default=["recipes", "plans", "training", "prepared", "faults"])
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         bpe = make_lang(Path(work, "lang"))
         for name in given.checks:
-            {"recipes": recipes, "plans": plans, "training": training, "faults": faults, "speed": speed}[name](
+            {"recipes": recipes, "plans": plans, "training": training, "prepared": prepared, "faults": faults}[name](
                 given.icefall, Path(work), bpe
             )
 

@@ -102,7 +102,8 @@ class PlanSampler(DynamicBucketingSampler):
         has_ended = self._loaded_is_over or (self._running is not None and self._running.is_over)
         if has_ended:
             self._loaded, self._loaded_is_over, self._passes = None, False, self._passes + 1
-            self.set_epoch(self._later_epoch or self.epoch)
+            if self._later_epoch is not None:
+                self.set_epoch(self._later_epoch)
         if self._loaded is None:
             self.diagnostics.reset_current_epoch()
         self._running = None
@@ -133,8 +134,10 @@ class PlanSampler(DynamicBucketingSampler):
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
-            self._running, self._loaded, self._passes = None, None, 0
-        self._later_epoch, self._loaded_is_over = None, False
+            self._running = self._loaded = None
+        elif self._running is not None and self._running.is_over:  # a pass that one rank made alone must not count
+            self._running = None
+        self._later_epoch, self._loaded_is_over, self._passes = None, False, 0
         super().set_epoch(epoch)
 
     def allow_iter_to_reset_state(self) -> None:

@@ -233,6 +233,12 @@ def test_ranks_share_a_seed(folder, plan, seed, caplog):
     assert names(batch.ids for batch in served) == NAMES and "must share a seed" in caplog.text
 
 
+def test_a_pass_that_one_rank_made_alone_does_not_part_the_ranks(folder, plan):
+    samplers = [plan.sampler(SOURCES["shuffled"](folder), world_size=2, rank=rank) for rank in range(2)]
+    assert sum(1 for _ in samplers[0]) > 10  # as scripts count their steps
+    assert names(batch.ids for sampler in samplers for batch in sampler.set_epoch(0) or sampler) == NAMES
+
+
 def test_sampling_moves_no_global_generator_and_shuffled_sources_differ_by_pass(folder, plan):
     sampler, before = plan.sampler(SOURCES["own iterable"](folder), shuffle=False), random.getstate()
     assert [list(batch.ids) for batch in sampler] != [list(batch.ids) for batch in sampler]

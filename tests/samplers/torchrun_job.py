@@ -28,11 +28,18 @@ def step(shape):
     return loss.item()
 
 
-cuts = CutSet.from_file(folder / "cuts.jsonl")
+def counted(cut):
+    counted.calls += 1
+    return True
+
+
+counted.calls = 0
+cuts = CutSet.from_file(folder / "cuts.jsonl").shuffle().filter(counted)
 if resuming:
     plan = preflight.Plan.from_file(folder / "plan.json")
 else:
     plan = preflight.run(cuts, preflight.Workload(step, state=[model, optimizer]), "cpu", "32MiB")
+    assert (counted.calls > 301) == (rank == 0)  # the other rank looks at the first cuts only
 sampler = plan.sampler(cuts)
 if resuming:
     checkpoint = torch.load(folder / "checkpoint.pt", weights_only=True)
