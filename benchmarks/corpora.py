@@ -5,13 +5,16 @@ python -m benchmarks.corpora OUT.jsonl.gz --cuts 1000000 --quantiles corpus_quan
 """
 
 import argparse
+import csv
 import json
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
 import numpy as np
 from isal import igzip
 
+TABLES = {"csv": "SpeechBrain's CSV", "voice": "Common Voice's two tables", "jsonl": "JSON lines"}
 SYLLABLES = (
     "a an ar be ca de di en er es fo ge ha in is ka la li ma me na ne o on or pa ra re ri sa se ta te ti to u ve"
 ).split()
@@ -108,6 +111,34 @@ def cached(folder, count, shape="heavy", style="plain", seed=0, quantiles=None):
         path.parent.mkdir(parents=True, exist_ok=True)
         write(path.with_suffix(".part"), cuts(count, shape, style, seed, quantiles)).rename(path)
     return path
+
+
+def cached_table(folder, count, style):
+    """The clips of the ``read`` corpus. For CSV, every tenth text has a comma and a quote."""
+    path = Path(folder) / f"{style}-{count}" / ("train.tsv" if style == "voice" else f"train.{style}")
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with igzip.open(cached(folder, count, "read")) as manifest, ExitStack() as stack:
+        file = stack.enter_context(path.with_suffix(".part").open("w", encoding="utf-8", newline=""))
+        table = csv.writer(file, delimiter="," if style == "csv" else "\t")
+        if style == "voice":
+            lengths = stack.enter_context(path.with_name("clip_durations.tsv").open("w"))
+            lengths.write("clip\tduration[ms]\n")
+            table.writerow(("client_id", "path", "sentence"))
+        elif style == "csv":
+            table.writerow(("ID", "duration", "wav", "spk_id", "wrd"))
+        for row, cut in enumerate(map(msgspec.json.decode, manifest)):
+            name, seconds, (spoken,) = cut["id"], cut["duration"], cut["supervisions"]
+            if style == "voice":
+                lengths.write(f"{name}.mp3\t{round(seconds * 1000)}\n")
+                table.writerow((spoken["speaker"], f"{name}.mp3", spoken["text"]))
+            elif style == "csv":
+                text = spoken["text"] + ', "so"' * (row % 10 == 0)
+                table.writerow((name, seconds, f"$data_root/{name}.flac", spoken["speaker"], text))
+            else:
+                file.write(json.dumps({"id": name, "duration": seconds, "text": spoken["text"]}) + "\n")
+    return path.with_suffix(".part").rename(path)
 
 
 def example_cuts():

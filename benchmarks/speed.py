@@ -2,13 +2,16 @@
 
     python -m benchmarks.speed [--quantiles corpus_quantiles.json] [--write docs/benchmarks.md] [ROW...]
 
-Corpora are generated once into --cache. preflight's times are the best of three runs, a peer's those of one.
+Corpora are generated once into --cache. preflight's times are the best of three runs, a peer's those of one. CPU time,
+of a process and its workers together, is given beside the time on the clock.
 Memory is the peak proportional set size of the process and its workers together. Linux only.
 """
 
 import argparse
+import compileall
 import os
 import re
+import resource
 import subprocess
 import sys
 import tempfile
@@ -16,6 +19,7 @@ import time
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +30,7 @@ from preflight.memory.fitting import fit_curve
 from preflight.memory.profile import Device, Model
 
 BIN = Path(sys.executable).parent
+PREFLIGHT = sys.executable, "-m", "preflight"
 PESSIMISTIC = """
 import sys, lhotse
 from lhotse.dataset import DynamicBucketingSampler, find_pessimistic_batches
@@ -34,14 +39,29 @@ find_pessimistic_batches(DynamicBucketingSampler(cuts, max_duration=600, num_buc
 """
 
 
+class Time(NamedTuple):
+    clock: float
+    cpu: float
+
+    def __str__(self):
+        return f"{self.clock:.2f} s (CPU {self.cpu:.2f} s)"
+
+    def times(self, other):
+        return f"{self.clock / other.clock:.1f}× (CPU {self.cpu / other.cpu:.1f}×)"
+
+
 def seconds(*command, runs=3, cores=None):
+    def now():
+        used = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return np.array([time.perf_counter(), used.ru_utime + used.ru_stime])
+
     times = []
     for _ in range(runs):
-        start = time.perf_counter()
+        start = now()
         pin = None if cores is None else lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
         subprocess.run([*map(str, command)], check=True, capture_output=True, preexec_fn=pin)
-        times.append(time.perf_counter() - start)
-    return min(times)
+        times.append(now() - start)
+    return Time(*np.min(times, axis=0))
 
 
 def peak_megabytes(*command):
@@ -108,15 +128,15 @@ class Rows:
 
     def against_describe(self, work, path, target):
         ours, theirs = (
-            seconds(BIN / "preflight", "scan", path),
+            seconds(*PREFLIGHT, "scan", path),
             seconds(BIN / "lhotse", "cut", "describe", path, runs=1),
         )
-        return work, f"{ours:.2f} s", f"`describe` {theirs:.1f} s", f"{theirs / ours:.1f}×", target
+        return work, str(ours), f"`describe` {theirs}", theirs.times(ours), target
 
     def scan(self):
         yield self.against_describe(f"Scan with findings, {self.cuts:,} LibriSpeech-like cuts", self.main, "15×")
         script = "import sys, preflight; preflight.scan(sys.argv[1]).findings"
-        yield "The same through Python", f"{seconds(sys.executable, '-c', script, self.main):.2f} s", "", "", ""
+        yield "The same through Python", str(seconds(sys.executable, "-c", script, self.main)), "", "", ""
         if self.quantiles:
             yield self.against_describe(
                 "The same with WenetSpeech's lengths", self.corpus(self.cuts, "wenetspeech"), "15×"
@@ -127,29 +147,35 @@ class Rows:
         yield self.against_describe("The same with MixedCuts", self.corpus(self.cuts, "read", "mixed"), "12×")
 
     def plan(self):
-        ours = seconds(BIN / "preflight", "scan", self.main, "--profile", self.profile)
+        ours = seconds(*PREFLIGHT, "scan", self.main, "--profile", self.profile)
         theirs = seconds(sys.executable, "-c", PESSIMISTIC, self.main, runs=1)
-        peer = f"`find_pessimistic_batches` {theirs:.1f} s"
-        yield "Scan and plan from a saved profile", f"{ours:.2f} s", peer, f"{theirs / ours:.1f}×", "30×"
+        peer = f"`find_pessimistic_batches` {theirs}"
+        yield "Scan and plan from a saved profile", str(ours), peer, theirs.times(ours), "30×"
+
+    def tables(self):
+        theirs = seconds(*PREFLIGHT, "scan", self.main)
+        for style, work in corpora.TABLES.items():
+            ours = seconds(*PREFLIGHT, "scan", corpora.cached_table(self.cache, self.cuts, style))
+            yield f"The same clips as {work}", str(ours), f"lhotse's format {theirs}", theirs.times(ours), "1×"
 
     def shards(self):
         paths = [self.corpus(self.cuts // 50, "read", seed=seed) for seed in range(100)]
-        one, two = (seconds(BIN / "preflight", "scan", *paths, cores=cores) for cores in (1, 2))
+        one, two = (seconds(*PREFLIGHT, "scan", *paths, cores=cores) for cores in (1, 2))
         yield (
             f"100 shards of {self.cuts // 50:,} cuts, two cores",
-            f"{two:.2f} s",
-            f"one core {one:.2f} s",
-            f"{one / two:.2f}×",
+            str(two),
+            f"one core {one}",
+            f"{one.clock / two.clock:.2f}×",
             "1.7×",
         )
 
     def memory(self):
         for count in (self.cuts, 10 * self.cuts):
-            command = BIN / "preflight", "scan", self.corpus(count, "read"), "--profile", self.profile
+            command = *PREFLIGHT, "scan", self.corpus(count, "read"), "--profile", self.profile
             used, allowed = peak_megabytes(*command), 150 + 32e-6 * count
             yield (
                 f"Scan and plan, {count:,} cuts",
-                f"{seconds(*command, runs=2):.1f} s",
+                str(seconds(*command, runs=2)),
                 "",
                 f"{used:.0f} MB",
                 f"{allowed:.0f} MB",
@@ -207,17 +233,17 @@ class Rows:
         yield "`plan.sampler`, cuts a second", f"{rates[0]:,.0f}", peer, f"{rates[0] / rates[1]:.0%}", "80%"
 
     def start(self):
-        yield "`--help`", f"{seconds(BIN / 'preflight', '--help'):.2f} s", "", "", "0.2 s"
+        yield "`--help`", str(seconds(*PREFLIGHT, "--help")), "", "", "0.2 s"
         yield (
             "Scanning the example",
-            f"{seconds(BIN / 'preflight', 'scan', 'examples/cuts.jsonl.gz'):.2f} s",
+            str(seconds(*PREFLIGHT, "scan", "examples/cuts.jsonl.gz")),
             "",
             "",
             "0.5 s",
         )
 
 
-ROWS = ["scan", "styles", "plan", "shards", "memory", "large", "sampler", "start"]
+ROWS = ["scan", "styles", "plan", "tables", "shards", "memory", "large", "sampler", "start"]
 
 
 def main():
@@ -228,6 +254,7 @@ def main():
     parser.add_argument("--cache", default=Path(tempfile.gettempdir()) / "preflight-corpora")
     parser.add_argument("--write", type=Path, help="replace the table between this page's speed markers")
     given = parser.parse_args()
+    compileall.compile_dir(Path(preflight.__file__).parent, quiet=2)  # as pip does for it and for its peers
     rows, lines = Rows(given.cache, given.cuts, given.quantiles), []
     for row in [("Work", "preflight", "Peer", "Result", "Target"), ["---"] * 5]:
         lines.append(f"| {' | '.join(row)} |")

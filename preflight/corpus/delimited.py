@@ -177,7 +177,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
         return line.split(delimiter)
 
 
-def numbers(cells: list[str], delimiter: str, are_whole: bool) -> list[float]:
+def to_numbers(cells: list[str], delimiter: str, are_whole: bool) -> list[float]:
     """NaN where a cell is empty. ``are_whole`` for milliseconds or samples, whose thousands may be grouped.
 
     A :class:`BadLine` counts cells, from 0.

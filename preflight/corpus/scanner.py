@@ -82,7 +82,7 @@ def scan(
     shares = [None] * len(inputs) if weights is None else [float(weight) for weight in weights]
     names, rates = [given.name for given in inputs], [given.assumed_rate for given in inputs]
     return Corpus(
-        **{name: np.frombuffer(table.columns[name], kind) for name, kind in COLUMN_TYPES.items()},
+        **{name: table.column(name) for name in COLUMN_TYPES},
         formats=tuple(table.formats),
         format_index=table.format_index(),
         ids=table.ids,
@@ -142,7 +142,7 @@ class _Table:
         self.refusals: dict[str, None] = {}
         self.invalid_places: list[str] = []
         self._format_runs: list[tuple[int, np.ndarray]] = []
-        self._hashes = bytearray()
+        self._hashes, self._rows = bytearray(), 0
 
     def append(self, chunk: Chunk, name: str) -> None:
         self.refusals.update({f"{name} for {refusal}": None for refusal in sorted(chunk.refusals)})
@@ -151,7 +151,12 @@ class _Table:
         if not len(chunk):
             return
         for column, values in chunk.columns.items():
+            if column == "largest_label" and not self.columns[column]:
+                if values.max() < 0:
+                    continue
+                self.columns[column] += np.full(self._rows, -1, values.dtype).data
             self.columns[column] += values.data
+        self._rows += len(chunk)
         numbers = [self.formats.setdefault(features, len(self.formats)) for features in chunk.formats]
         known = np.array(numbers, np.min_scalar_type(len(self.formats)))
         self._format_runs.append((len(chunk), known if len(known) == 1 else known[chunk.format_index]))
@@ -160,6 +165,11 @@ class _Table:
             self._hashes += os.urandom(chunk.id_hashes.nbytes)  # so that none is a duplicate
         else:
             self._hashes += chunk.hashes_here().data
+
+    def column(self, name: str) -> np.ndarray:
+        """Where tokens are not ids, the column of largest labels takes no memory."""
+        values = np.frombuffer(self.columns[name], COLUMN_TYPES[name])
+        return values if len(values) else np.broadcast_to(np.int32(-1), self._rows)
 
     def format_index(self) -> np.ndarray:
         return np.concatenate([np.broadcast_to(numbers, count) for count, numbers in self._format_runs])

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from preflight.corpus import decoding, fields
-from preflight.corpus.delimited import Delimited
+from preflight.corpus.delimited import Delimited, to_numbers
 from preflight.corpus.lines import BadLine, Block, LineFile, decode_text, filled_lines
 
 SAMPLE_ROWS = 100
@@ -86,13 +86,26 @@ class Table:
         values = {name: list(map(attrgetter(field), records)) for name, field in zip(wanted, kind.__struct_fields__)}
         return Rows(values, lines, count)
 
+    def numbers(self, rows: Rows, name: str, scale: float) -> list[Any]:
+        """A column of lengths, in units of ``scale`` seconds. Values of JSON are left as they are."""
+        cells = rows.columns[name]
+        if self.delimited is None and not {*map(type, cells)} <= {str}:  # JSON made from a CSV has only strings
+            return cells
+        try:
+            return to_numbers(cells, self.delimited.delimiter if self.delimited else ",", scale < 1)
+        except BadLine as fault:
+            raise BadLine(rows.lines[fault.line], fault.cause) from None
+
     def all_rows(self, file: LineFile, wanted: Sequence[str]) -> Iterator[Rows]:
         """Block after block in this process, with lines counted from the start of the file."""
         before = 0
         try:
             for block in self.blocks(file):
                 rows = self.read(block, wanted, not before)
-                yield rows._replace(lines=[before + line for line in rows.lines])
+                if isinstance(lines := rows.lines, range):
+                    yield rows._replace(lines=range(before + lines.start, before + lines.stop))
+                else:
+                    yield rows._replace(lines=[before + line for line in lines])
                 before += rows.line_count
         except BadLine as fault:
             raise fault.located(file.name, before) from None

@@ -37,7 +37,7 @@ FINDINGS = {
     "no_text": ("no text", "A missing text breaks lhotse's collation."),
     "short_supervision": (
         "the supervision is shorter than the cut",
-        "Zipformer and similar recipes stop at the first one. Use trim_to_supervisions, or preflight fix.",
+        "Zipformer and similar recipes stop at the first one. Use preflight fix with --one-supervision.",
     ),
     "past_source": (
         "the cut reaches past its recording or features",

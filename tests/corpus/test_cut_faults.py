@@ -97,7 +97,8 @@ def test_the_largest_label_is_known_where_tokens_are_ids(tmp_path, bpe_model):
     assert preflight.scan(path, tokenizer=lambda text: [len(text)] * bool(text)).largest_label.tolist() == [30, -1, 9]
     for tokenizer in (None, str.split):
         assert preflight.scan(path, tokenizer=tokenizer).largest_label.tolist() == [-1] * 3
-    assert preflight.scan([{"duration": 1.0, "labels": [4, 900, -100]}]).largest_label.tolist() == [900]
+    labelled = [{"duration": 1.0, "labels": [4, 900, -100]}]
+    assert preflight.scan([path, labelled, path]).largest_label.tolist() == [-1] * 3 + [900] + [-1] * 3
 
 
 def test_a_corpus_says_what_its_manifests_state(tmp_path):

@@ -176,6 +176,16 @@ def test_samples_at_an_unknown_rate_are_a_finding_until_the_rate_is_given(scan, 
             scan(manifest, "train.tsv")
 
 
+def test_common_voice_lengths_are_found_in_any_order_by_every_worker(scan, tmp_path):
+    count = 90_000
+    listed = "".join(f"c{row}.mp3\t{row + 1}\n" for row in reversed(range(count)))
+    (tmp_path / "clip_durations.tsv").write_text("clip\tduration[ms]\n" + listed)
+    rows = "path\tsentence\n" + "".join(f'c{row}.mp3\t"{"la " * 25}\n' for row in range(0, count, 2))
+    assert scan(rows, "train.tsv").seconds.tolist() == [(row + 1) / 1000 for row in range(0, count, 2)]
+    with pytest.raises(InputError, match="line 45002: its clip is not in clip_durations.tsv"):
+        scan(rows + "gone.mp3\thello\n", "train.tsv")
+
+
 def test_a_table_on_stdin_loses_no_row():
     table = "duration,text\n" + "1.5,good morning\n" * 100_000
     command = [sys.executable, "-m", "preflight", "scan", "-", "--json"]

@@ -103,7 +103,7 @@ class DataFolder:
                     stated = self.table("utt2fs").get(key)
                     per_second = (stated and self._number("utt2fs", *stated)) or self._sampling_rate
                 elif name == "utt2num_frames" and not per_second:
-                    return round(value * self._frame_shift, 8)
+                    return round(value * self.frame_shift, 8)
                 return round(value / per_second, 8) if per_second else value
         if key not in self.table("wav.scp"):
             raise InputError(f"{self._folder}: {key} has no length. Run utils/fix_data_dir.sh.")
@@ -121,7 +121,7 @@ class DataFolder:
         return sampling_rate(self._given, next((path for _, _, path in rows(self._path("wav.scp"))), ""))
 
     @cached_property
-    def _frame_shift(self) -> float:
+    def frame_shift(self) -> float:
         given = [self._number("frame_shift", line, key) for line, key, _ in rows(self._path("frame_shift"))]
         return given[0] if given else USUAL_FRAME_SHIFT
 

@@ -94,14 +94,15 @@ class Layout:
 
     def chunk(self, values: Mapping[str, Sequence[Any]], first_row: int, tokenizer: Tokenizer) -> Chunk:
         """``values`` has each of :attr:`columns`; the values of an input column are already their lengths."""
-        ids = None if self.id else [f"row {first_row + place}" for place in range(len(values[self.length]))]
+        rows = range(first_row, first_row + len(values[self.length]))
+        ids = list(map(str, values[self.id])) if self.id else [f"row {row}" for row in rows]
         try:
             return self.read(values, ids, tokenizer)
         except BadLine as fault:
             raise InputError(f"{self.name}, row {first_row + fault.line}: {fault.cause}") from None
 
-    def read(self, values: Mapping[str, Sequence[Any]], names: list[str] | None, tokenizer: Tokenizer) -> Chunk:
-        """``names`` stand in for a column of ids. A :class:`BadLine` counts rows, from 0."""
+    def read(self, values: Mapping[str, Sequence[Any]], ids: list[str], tokenizer: Tokenizer) -> Chunk:
+        """A :class:`BadLine` counts rows, from 0."""
         lengths = values[self.length]
         texts, rates = values[self.text] if self.text else [None] * len(lengths), [0] * len(lengths)
         if (
@@ -119,7 +120,6 @@ class Layout:
                 except ValueError as error:
                     advice = "Repair or remove the row" + ", or add a duration column" * (self.kind == "audio")
                     raise BadLine(place, f"{error}. {advice}.") from None
-        ids = list(map(str, values[self.id])) if self.id else names or []
         # Labels are what the model will get, but they count as the scan's tokens only if its tokenizer made them.
         labels = self.labels if self.prefers_labels or tokenizer.unit.fingerprint.startswith("hf:") else None
         chunk = clip_chunk(ids, seconds, texts, rates, Tokenizer() if labels else tokenizer)

@@ -58,7 +58,7 @@ class KaldiFolder:
             self._starts = np.array(starts)
         texts = {key: text for _, key, text in rows(self.path(self.text_file))}
         self.measures = Measures.of(corpus, [texts.get(key, "") for key in self.keys])
-        self.frame_shift = self._data._frame_shift
+        self.frame_shift = self._data.frame_shift
         self.kinds = {name: self._kind(name) for name in sorted(self.stamp) if not name.lower().endswith(_DATA)}
 
     def path(self, name: str) -> str:
