@@ -23,8 +23,8 @@ LINES_IN_A_CELL = 200
 _DELIMITERS = "|\t;,"
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _GAPS = re.compile(r"[\s'’]")  # which group thousands in some countries
-_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
-_DECIMAL_COMMA = re.compile(r"0,\d+|\d+,(\d{1,2}|\d{4,})")
+_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}(?!\d)")
+_DECIMALS = {mark: re.compile(rf"(0|\d{{4,}})[{mark}]\d+|\d+[{mark}](\d{{1,2}}|\d{{4,}})") for mark in ".,"}
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none", "-")
 
 Cells = list[list[str]]  # a list for each column
@@ -182,21 +182,21 @@ def to_numbers(cells: list[str], delimiter: str, are_whole: bool) -> list[float]
 
     A :class:`BadLine` counts cells, from 0.
     """
-    if not (are_whole and delimiter == ";"):
+    if not (are_whole and "." in "".join(cells)) or any(map(_DECIMALS["."].fullmatch, cells)):
         with suppress(ValueError):
             return list(map(float, cells))
-    has_decimal_commas = not are_whole and (delimiter == ";" or any(map(_DECIMAL_COMMA.fullmatch, cells)))
+    # What a lone mark before three digits is, where the other cells or the delimiter show it.
+    usual, other = ",." if delimiter == ";" else ".,"
+    roles = {other: "thousands"} if are_whole else {".": "decimal", usual: "decimal"}
+    roles |= {mark: "decimal" for mark, pattern in _DECIMALS.items() if any(map(pattern.fullmatch, cells))}
     values = []
     for place, cell in enumerate(cells):
         text = _GAPS.sub("", cell)
         marks = [char for char in text if char in ".,"]
-        if len(marks) > 1:  # the last is the decimal mark, unless all are the same
-            text = text.replace(marks[0], "") if _GROUPED.match(text) else "?"
-        elif marks and _GROUPED.fullmatch(text) and (marks == [","] or (are_whole and delimiter == ";")):
-            if are_whole and (marks == ["."]) == (delimiter == ";"):
-                text = text.replace(marks[0], "")
-            elif not has_decimal_commas:
-                raise BadLine(place, f'"{cell}" may have a decimal comma or grouped thousands. Write it without one.')
+        if len(marks) == 1 and _GROUPED.fullmatch(text) and marks[0] not in roles:
+            raise BadLine(place, f'"{cell}" may have decimals or grouped thousands. Write it as 1500 or 1.5.')
+        if _GROUPED.match(text) and (len(marks) > 1 or roles.get(marks[0]) == "thousands"):
+            text = text.replace(marks[0], "")
         try:
             values.append(float("nan" if text.lower() in _MISSING else text.replace(",", ".")))
         except ValueError:

@@ -148,7 +148,8 @@ def _speaking_rates(corpus: Corpus) -> list[Finding]:
 
 
 def _flagged(corpus: Corpus) -> Iterator[Finding]:
-    normal = {"no_text": not corpus.has_text, "short_supervision": not corpus.is_transcribed}  # for other tasks
+    expects_text = corpus.has_text or any(source.columns and source.columns.text for source in corpus.sources)
+    normal = {"no_text": not expects_text, "short_supervision": not corpus.is_transcribed}  # for other tasks
     present = int(np.bitwise_or.reduce(corpus.flags))
     for kind, flag in FLAG_KINDS.items():
         if flag & present and not normal.get(kind):

@@ -304,6 +304,7 @@ NEMO = {"audio_filepath": "a.wav", "duration": 1.5, "text": "hi"}
         ({"a.wav": [], "metadata.csv": ["file_name,text", "a.wav,one, two"]}, "metadata.csv, line 2: more fields"),
         ({"a.wav": [], "metadata.csv": ["clip;text", "a.wav;one"]}, "line 1: expected a header with file_name"),
         ({"a.wav": [], "transcripts.tsv": ["a one"]}, "no clip has a transcript, and .*transcripts.tsv may hold"),
+        ({"segments": ["a r 0 1"], "text": []}, "text, line 1: it is empty"),
         ({"segments": ["a r 0 1"], "text.en": ["a x"]}, "text: no such file.* --text-field text.en"),
         ({"a.wav": [], "metadata.jsonl": [{"file_name": "b.wav"}]}, "its metadata names .*b.wav, which is not there"),
         ({"notes.txt": []}, "a folder without Shar's"),

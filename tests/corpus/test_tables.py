@@ -92,7 +92,8 @@ def test_an_unbalanced_quote_swallows_no_rows(scan, delimiter):
 @pytest.mark.parametrize(
     ("content", "name", "message"),
     [
-        (CSV.replace("1.5", '"1,500"'), "a.csv", 'line 2: "1,500" may have a decimal comma or grouped thousands'),
+        (CSV.replace("1.5", '"1,500"'), "a.csv", 'line 2: "1,500" may have decimals or grouped thousands'),
+        ("duration_ms\ttext\n900\ta\n1.500\tb\n", "a.tsv", 'line 3: "1.500" may have decimals or grouped'),
         (CSV.replace("good ", "good, "), "a.csv", "line 2: more fields than the header has"),
         (CSV.replace('"""', '""'), "a.csv", "line 3: a quote is opened and not closed"),
         (CSV.replace("duration", "n_frames"), "a.csv", "n_frames could be in .* --duration-field n_frames/16000"),

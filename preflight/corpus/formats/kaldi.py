@@ -54,6 +54,8 @@ class DataFolder:
     def clips(self) -> Iterator[Clip]:
         text_file = self._text_file()
         texts = self.table(text_file) if text_file else {}
+        if text_file and not texts:
+            raise self._fault(text_file, 1, f"it is empty. Write it again, or add --text-field {NO_TEXT}.")
         listing = self._chosen or next(name for name in LENGTH_FILES if os.path.isfile(self._path(name)))
         path, used = self._path(listing), set()
         for line, key, rest in rows(path):
