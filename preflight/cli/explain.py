@@ -9,8 +9,8 @@ from preflight.errors import InputError
 
 @click.command("explain", short_help="Say why the batch that icefall saved on a crash was large.")
 @click.argument("batch", metavar="BATCH.pt")
-@click.option("--profile", "profile_path", metavar="FILE", help="Compare the batch with the card.")
-@click.option("--memory", metavar="SIZE", help="The card's size, if it is not the profile's.")
+@click.option("--profile", "profile_path", metavar="FILE", help="Compare the batch with the GPU.")
+@click.option("--memory", metavar="SIZE", help="The GPU's size, if it is not the profile's.")
 @click.option("--tokenizer", metavar="FILE", help="Default: the profile's, or characters.")
 @click.option("--max-duration", type=POSITIVE, metavar="D", help="What you passed; says if another value was in force.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of the report.")

@@ -78,7 +78,8 @@ def command(
         save_nemo_yaml(plan, save_nemo)
 
     invocation = Invocation(click.get_current_context().meta["words"])
-    recipe = nearby_recipe() if job.model is None and (plan is None or plan.profile.model.is_stand_in) else None
+    lacks_model = job.model is None and (plan is None or plan.profile.model.is_stand_in)
+    recipe = nearby_recipe(job.manifests[0]) if lacks_model and corpus.sources[0].format == "cuts" else None
     report = ScanReport(
         corpus,
         advice_for(plan, save_plan, invocation) if plan else None,

@@ -34,7 +34,7 @@ class Image:
 def render(draw: Callable[..., object], description: str) -> Image:
     figure = Figure(FIGURE_INCHES, DOTS_PER_INCH, facecolor="white")
     # Fixed margins, since a layout engine would draw everything twice.
-    left = 0.29 if getattr(draw, "func", None) is memory.breakdown else 0.13
+    left = 0.29 if getattr(draw, "func", None) is memory.breakdown else 0.15
     figure.subplots_adjust(left=left, right=0.96, bottom=0.22, top=0.92)
     draw(ax=figure.subplots())
     file = BytesIO()

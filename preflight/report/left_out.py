@@ -56,24 +56,25 @@ def fix_step(repairable_seconds: float, command: str, noun: str = "cut") -> Step
 
 
 def broken_sentences(plan: Plan, noun: str = "cut") -> list[str]:
-    """The cuts that would have decided every batch, had they been kept."""
-    sentences = []
-    for found in plan.dropped:
-        if found.kind not in ("long_with_little_text", "short_with_much_text", "cannot_fit") or not found.examples:
-            continue
-        worst = found.examples[0]
-        name, length, words = printable(worst.id), format_seconds(worst.seconds or 0), plural(worst.words, "word")
-        if found.kind == "cannot_fit":
-            slow = plan.corpus and next((f.ids for f in plan.corpus.findings if f.kind == "text_too_short"), ())
-            why = f" It has only {words}, so its text is probably incomplete." * (worst.id in (slow or ()))
-            sentences.append(f"{name} is {length} long, and does not fit even alone.{why}")
-            continue
-        is_long = found.kind == "long_with_little_text"
-        sizes = f"{length} long but has only {words}" if is_long else f"only {length} long but has {words}"
-        which = "it" if found.count == 1 else f"it and {found.count - 1:,} more like it"
-        cost = f"Keeping {which} would make every batch smaller."
-        if noun == "cut" and (limit := found.facts.get("max_duration_if_kept")):
-            unbounded = "max_duration does not bound a batch that holds it. " * is_long
-            cost = f"{unbounded}Keeping {which} would mean a max_duration of only {limit}."
-        sentences.append(f"{name} is {sizes}. {cost}")
-    return sentences
+    """About the longest of the broken cuts that would have decided every batch, had they been kept."""
+    wordless = next((f.ids for f in plan.corpus.findings if f.kind == "text_too_short"), ()) if plan.corpus else ()
+    broken = [
+        found
+        for found in plan.dropped
+        if found.kind in ("long_with_little_text", "short_with_much_text")
+        or (found.kind == "cannot_fit" and found.ids[:1] and found.ids[0] in wordless)
+    ]
+    if (found := max(broken, key=lambda found: found.examples[0].seconds or 0, default=None)) is None:
+        return []
+    worst, is_long = found.examples[0], found.kind != "short_with_much_text"
+    length, words = format_seconds(worst.seconds or 0), plural(worst.words, "word")
+    sizes = f"{length} long but has only {words}" if is_long else f"only {length} long but has {words}"
+    keeping = "Keeping it" + f" and {found.count - 1:,} more like it" * (found.count > 1)
+    if found.kind == "cannot_fit":
+        cost = "It does not fit even alone."
+    elif noun == "cut" and (limit := found.facts.get("max_duration_if_kept")):
+        cost = "max_duration does not bound a batch that holds it. " * is_long
+        cost += f"{keeping} would mean a max_duration of only {limit}."
+    else:
+        cost = f"{keeping} would make every batch smaller."
+    return [f"{printable(worst.id)} is {sizes}. {cost}"]

@@ -62,10 +62,13 @@ def stand_in(plan: Plan, steps: tuple[Step, ...]) -> Recommendation:
     )
 
 
-def nothing_fits(error: NothingFits, invocation: Invocation) -> Recommendation:
+def nothing_fits(error: NothingFits, next_steps: tuple[Step, ...]) -> Recommendation:
     if not isinstance(error, OverBudget):
         return Recommendation(state="nothing_fits", verdict=str(error))
     verdict, *causes = reasons.over_budget_causes(error)
+    if error.model.is_stand_in:
+        causes.insert(0, f"This is for a stand-in, the built-in {error.model.name}, not for your model.")
+        return Recommendation(state="nothing_fits", verdict=verdict, causes=tuple(causes), steps=next_steps)
     helps = reasons.over_budget_helps(error)
-    steps = (Step(f"What would help, best first: {'; '.join(helps)}."),) if helps else ()
+    steps = (Step(f"What would help: {'; '.join(helps)}."),) if helps else ()
     return Recommendation(state="nothing_fits", verdict=verdict, causes=tuple(causes), steps=steps)

@@ -55,8 +55,11 @@ def sampler_call(settings: SamplerSettings, variable: str = "cuts", name: str = 
     return textwrap.fill(call, WIDTH, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
 
 
-def filter_code(variable: str, keep: KeepRule, unit: TokenUnit) -> str:
-    """A filter of lhotse cuts that keeps exactly what the rule keeps."""
+def filter_code(variable: str, keep: KeepRule, unit: TokenUnit, encode: str | None = None) -> str:
+    """A filter of lhotse cuts that keeps exactly what the rule keeps.
+
+    ``encode`` is the code for the tokens of a text, at ``{}``, where the script has a tokenizer of its own.
+    """
     name = "keep_dev_cut" if variable.startswith(("dev", "valid")) else "keep_cut"
     lines = [_IMPORTS[kind] for kind in keep.also_drops if kind in _IMPORTS]
     lines.append(f"def {name}(c):")
@@ -64,10 +67,31 @@ def filter_code(variable: str, keep: KeepRule, unit: TokenUnit) -> str:
     conditions = [_cut_condition(kind, keep.refusals) for kind in keep.also_drops if kind not in _BY_TOKENS]
     if keep.drops_by_tokens or keep.drops_by_frames or len(conditions) < len(keep.also_drops):
         text = '" ".join(s.text for s in c.supervisions if s.text)'
-        encode = "sp.encode" if unit.fingerprint.startswith("sentencepiece") else "tokenize"
-        lines.append(f"    y = {text}" if unit == CHARACTERS else f"    y = {encode}({text})")
+        if encode is None:
+            loading, encode = _tokenizer_code(unit)
+            lines = loading + lines
+        lines.append(f"    y = {encode.format(text)}")
     lines += keep_lines(keep, "c.duration", "y", conditions)
     return "\n".join([*lines, f"{variable} = {variable}.filter({name})"])
+
+
+def _tokenizer_code(unit: TokenUnit) -> tuple[list[str], str]:
+    """The lines that load it, and the code that uses it."""
+    kind, path = unit.fingerprint.partition(":")[0], unit.path
+    if unit == CHARACTERS:
+        return [], "{}"
+    if kind == "sentencepiece":
+        loading = ["import sentencepiece", f"sp = sentencepiece.SentencePieceProcessor({path!r})"]
+        return loading if path else ["# sp is your SentencePiece model"], "sp.encode({})"
+    if kind != "hf" or path is None:
+        return ["# tokenize is your function from a text to its tokens"], "tokenize({})"
+    if path.endswith(".json"):
+        return [
+            "import tokenizers",
+            f"tokenizer = tokenizers.Tokenizer.from_file({path!r})",
+        ], "tokenizer.encode({}).ids"
+    loading = ["import transformers", f"tokenizer = transformers.AutoTokenizer.from_pretrained({path!r})"]
+    return loading, "tokenizer.encode({})"
 
 
 def _cut_condition(kind: str, refusals: Refusals) -> str:

@@ -1,7 +1,7 @@
 """Whether one ``max_duration`` can only give small batches, and why."""
 
 from preflight.planning.plan import Plan, TighterLimits
-from preflight.units import format_seconds, plural
+from preflight.units import plural
 
 # Flags are poor when preflight's sampler has this many times their audio in a batch.
 POOR, POOR_FOR_A_TAIL = 3.0, 2.0
@@ -30,8 +30,8 @@ def sentences(plan: Plan) -> list[str]:
     if plan.flags is None:
         return ["No value of max_duration is safe for these cuts."]
     if tail := long_tail(plan):
-        lengths = f"{tail.max_cut_seconds:g} s to {format_seconds(plan.max_cut_seconds)}"
-        why = f"lhotse can add a long cut ({plural(tail.lost_cuts, 'cut')} of {lengths}) to a batch that is nearly full"
+        long = f"{plural(tail.lost_cuts, 'cut')} over {tail.max_cut_seconds:g} s"
+        why = f"lhotse can add a long cut to a batch that is nearly full ({long})"
     elif any(note.kind == "dev_limits_max_duration" for note in plan.notes):
         why = "validation uses the same max_duration, and needs a low one"
     elif plan.budget.world_size > 2:

@@ -86,7 +86,7 @@ FINDINGS = {
         "Drop them, or let preflight fix set them aside.",
     ),
     "cannot_fit": ("cannot fit even alone{reach}", "Split"),
-    "past_length_limit": ("at least as long as a cut that cannot fit ({seconds})", "Split"),
+    "past_length_limit": ("at least as long as a cut that cannot fit", "Split"),
 }
 
 NOTES = {
@@ -133,7 +133,7 @@ def _fill(template: str, facts: Facts) -> str:
     seconds = format_seconds(float(facts.get("seconds") or 0))
     shown = {
         "seconds": seconds,
-        "reach": f" (the limit on this GPU is {seconds})" * bool(facts.get("seconds")),
+        "reach": f" (this GPU takes up to {seconds})" * bool(facts.get("seconds")),
         "place": f" ({facts.get('place')})" * bool(facts.get("place")),
     }
     return template.format_map(facts | shown)

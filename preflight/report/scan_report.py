@@ -36,7 +36,7 @@ class ScanReport:
     @cached_property
     def recommendation(self) -> Recommendation:
         if self.failure is not None:
-            return no_plan.nothing_fits(self.failure, self.invocation)
+            return no_plan.nothing_fits(self.failure, no_plan.next_command(self.invocation, self.nearby_model))
         if self.advice is None:
             step = no_plan.next_command(self.invocation, self.nearby_model, has_model=self.limits is not None)
             return no_plan.scanned(self.summary, self.other_findings, step, self._left_out_unplanned())

@@ -15,7 +15,7 @@ from preflight.report import paste
 from preflight.report.recommendation import Step
 
 CANNOT_CHECKPOINT = "With lhotse 2, lhotse's own sampler would crash at the first checkpoint on this data."
-RESUME_WARNING = " Resume at the start of an epoch: a saved sampler state would restore the old limit."
+RESUME_WARNING = "Train with this, from the start of an epoch (a resume restores the old limit):"
 USE_LHOTSE_1 = Step("Install lhotse 1, whose samplers can be checkpointed:", "pip install 'lhotse<2'", language="sh")
 
 
@@ -80,7 +80,7 @@ def steps(run: StockRun) -> list[Step]:
         flags = " ".join(f"{flag} {value}" for flag, value in paste.flag_values(run.settings).items())
         if run.current and run.dev_settings:
             found.append(Step("Give the validation sampler:", f"max_duration={run.dev_settings.max_duration}"))
-        text = f"Train with these settings{run.holds_for}." + RESUME_WARNING * bool(run.current)
+        text = RESUME_WARNING if run.current else f"Train with these flags{run.holds_for}:"
         return [*found, Step(text, flags, "flags", "sh")] if run.settings != run.current else found
     used = {CLASS_NAMES[one.sampler] for one in (run.settings, run.dev_settings) if one}
     calls = [f"from lhotse.dataset import {', '.join(sorted(used))}", paste.sampler_call(run.settings)]

@@ -63,11 +63,12 @@ def _notes(verdict: Verdict) -> Iterator[str]:
     if verdict.replay is not None:
         yield _replay(verdict.replay)
     if (dev := verdict.validation) is None:
-        yield "Validation can run out of memory too. To check it, give the dev set."
+        yield "Validation can run out of memory too. To check it, give a dev set (--dev)."
     else:
         yield from [f"Validation is safe. {_worst(dev)}"] * dev.safe
         yield from (f"Dev: {wording.finding_line(found)}" for found in dev.findings)
-    own = (note for note in verdict.notes if note.kind != "text")
+    told = ("text", *CHECKPOINT_FAULTS * (not verdict.safe and verdict.nearest is not None))  # before or in the steps
+    own = (note for note in verdict.notes if note.kind not in told)
     yield from map(reasons.note_text, (*verdict.profile.notes, *own))
 
 
@@ -76,7 +77,7 @@ def _left_out(verdict: Verdict) -> LeftOut:
     summary = f"Your settings never sample {never} ({wording.percent(verdict.never_sampled_share)})."
     summary = summary if verdict.never_sampled_cuts else "Your settings can sample every cut."
     summary += f" An epoch skips up to {wording.percent(verdict.lost_share)} of the rest." * bool(verdict.lost_share)
-    summary += " Not to be trained on:" * bool(verdict.findings)
+    summary += " These cuts are to be left out:" * bool(verdict.findings)
     return LeftOut(summary, tuple(map(wording.finding_line, verdict.findings)))
 
 
@@ -122,8 +123,8 @@ def _advice(verdict: Verdict, advice: type[Advice], scan: Invocation) -> tuple[t
     if not changes:
         return (planning,), None
     if any(note.kind in CHECKPOINT_FAULTS for note in verdict.notes):
-        first = "If your script saves its sampler in checkpoints, install lhotse 1, or it will crash there:"
-        changes.append(structs.replace(stock.USE_LHOTSE_1, text=first))
+        warning = "If your script checkpoints its sampler, lhotse 2 would crash there. Run:"
+        changes.insert(-1, structs.replace(stock.USE_LHOTSE_1, text=warning))
     if note := next((note for note in verdict.notes if note.kind == "fits_with_expandable_segments"), None):
         return tuple(changes), Option("allocator", "expandable segments", (), summary=reasons.note_text(note))
     summary = "For fuller batches that keep long and short cuts, let preflight choose the batches."

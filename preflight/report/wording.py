@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from msgspec import structs
+
 from preflight.corpus.findings import Finding
 from preflight.corpus.summary import Summary
 from preflight.memory.budget import Budget
@@ -43,7 +45,7 @@ def sharing_sentences(budget: Budget) -> list[str]:
         return []
     names = ", ".join(f"{one.name} (pid {one.pid}, {format_bytes(one.bytes)})" for one in budget.holders[:5])
     who = f": {names}" if names else "; nvidia-smi on the host names them"
-    return [f"Other processes hold {format_bytes(held)} of this GPU{who}. Only what they leave free is counted."]
+    return [f"Other processes hold {format_bytes(held)} of this GPU{who}. Stop them for larger batches."]
 
 
 def budget_sentences(budget: Budget) -> list[str]:
@@ -60,7 +62,7 @@ def calibration_sentence(profile: Profile) -> str:
 def validation_sentence(plan: Plan, noun: str = "cut") -> str:
     dev = plan.validation
     if dev is None:
-        return "Validation can run out of memory too. To check it, give the dev set."
+        return "Validation can run out of memory too. To check it, give a dev set (--dev)."
     if not dev.dropped:
         return f"Validation fits too, up to the longest dev {noun} ({format_seconds(dev.max_cut_seconds)})."
     lost = " ".join(finding_line(found, noun) for found in dev.dropped)
@@ -69,6 +71,8 @@ def validation_sentence(plan: Plan, noun: str = "cut") -> str:
 
 def audio_against(option: Option, other: Option) -> str:
     first, second = (one.forecast.audio_per_step_seconds if one.forecast else 0 for one in (option, other))
+    if round(first) == round(second):
+        return "as much audio in each batch"
     return f"{first:,.0f} s of audio in each batch, against {second:,.0f} s"
 
 
@@ -126,7 +130,9 @@ def finding_sentences(found: Finding, examples: int = 2, noun: str = "cut") -> t
 
 
 def finding_line(found: Finding, noun: str = "cut") -> str:
-    """What was found, and its worst cuts."""
+    """What was found, and its worst cuts. The GPU's limit is left out: a filter beside it can end at another."""
+    if found.kind == "cannot_fit":
+        found = structs.replace(found, facts=found.facts | {"seconds": None})
     return f"{_what(found, noun)} {_named(found, 2 if found.count == 2 else 1)}".strip()
 
 

@@ -56,7 +56,7 @@ def test_tamil_check_says_that_max_duration_is_no_bound_and_that_resuming_restor
     words = first_lines(result)
     assert result.exit_code == 1 and "It is sent_97" in words and "max_duration 150 does not bound this batch" in words
     assert "--max-duration 100 has no effect" in words and "restores max_duration 150" in words
-    assert re.search(r"Resume at the start of an epoch.* --max-duration \d+", words)
+    assert re.search(r"from the start of an epoch.* --max-duration \d+", words)
 
 
 def test_tamil_explain(cli, tamil):

@@ -114,7 +114,7 @@ def test_on_four_gpus_with_a_small_corpus_it_says_why_flags_are_poor(cli, here):
 def test_a_tail_of_good_long_cuts_is_kept_with_the_numbers(cli, here):
     write(here / "cuts.jsonl", spoken([*heavy_tailed(3000, longest=15), *np.linspace(60, 110, 6).round(2)]))
     answer = recommended(cli, *SCAN, "--save-plan", "plan.json")
-    assert "lhotse can add a long cut (6 cuts of" in answer["causes"][0]
+    assert "nearly full (6 cuts over" in answer["causes"][0]
     assert answer["left_out"]["summary"] == "This keeps every cut."
     assert len(fits(follow(answer["steps"], cli, pasted_scope())["sampler"])) == 3006
 
@@ -185,7 +185,8 @@ def test_other_toolkits_get_a_batch_sampler_and_a_fix_command(cli, here, kind):
 
 
 @pytest.mark.parametrize(
-    ("folder", "model"), [("toy/ASR", "transducer"), ("toy/ASR/transducer", "."), ("toy", None), ("toy/ASR/x", None)]
+    ("folder", "model"),
+    [("toy/ASR", "transducer"), ("toy/ASR/transducer", "."), ("toy", "ASR/transducer"), ("toy/ASR/x", None)],
 )
 def test_the_next_command_names_a_recipe_that_is_near(cli, here, monkeypatch, folder, model):
     shutil.copytree(SUPPORT / "recipe/egs/toy", here / "toy")
@@ -243,3 +244,11 @@ def test_others_logs_stay_out_of_the_report_unless_the_model_fails(cli, here):
     assert "chatter" not in cli(*arguments).output
     failed = cli(*arguments, "--option", "fails=true").output
     assert "chatter of a library" in failed and "AssertionError" in failed
+
+
+def test_a_filter_that_counts_tokens_loads_its_tokenizer(cli, here, bpe_model):
+    write(here / "cuts.jsonl", [*spoken(heavy_tailed(300, longest=25)), cut_dict("crammed", 5.0, "x y " * 200)])
+    unit = preflight.scan("cuts.jsonl", tokenizer=bpe_model).token_unit
+    COST.profile(limits=preflight.Limits(frames=preflight.FrameRule(stride=4)), unit=unit).to_file("profile.json")
+    exec(json.loads(cli(*SCAN, "--json").stdout)["paste"]["filter"], scope := pasted_scope())
+    assert sorted(cut.id for cut in scope["cuts"]) == sorted(f"cut-{row}" for row in range(300))

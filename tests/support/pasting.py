@@ -13,13 +13,13 @@ def first_lines(result, count=15):
 
 
 def recommended(cli, *arguments):
-    """The recommendation in --json, having checked that the report prints each step's code as it is there."""
+    """The recommendation in --json, checked against the printed report where that takes no second calibration."""
     arguments = list(map(str, arguments))
     end = arguments.index("--") if "--" in arguments else len(arguments)
     found = json.loads(cli(*arguments[:end], "--json", *arguments[end:]).stdout)["recommendation"]
-    printed = cli(*arguments).stdout
-    for step in found["steps"]:
-        assert step["language"] == "sh" or step["code"] in printed
+    if "--cpu" not in arguments:
+        printed = cli(*arguments).stdout
+        assert all(step["code"] in printed for step in found["steps"] if step["language"] != "sh")
     return found
 
 

@@ -13,7 +13,7 @@ from preflight.integrations.icefall.command import Recipe, TrainCommand
 from preflight.integrations.icefall.script import STATE, Script
 from preflight.memory.profile import Profile
 from preflight.planning.verdict import ASKED_FOR
-from preflight.report import paste, poor_flags, wording
+from preflight.report import paste, poor_flags
 from preflight.report.advice import Advice
 from preflight.report.invocation import Invocation
 from preflight.report.recommendation import Option, Step
@@ -48,11 +48,6 @@ class RecipeAdvice(Advice):
                 return Option("fix", "split cuts", (Step(text, command, "", "sh"),), summary=summary)
         return super().alternative()
 
-    def validation_sentence(self) -> str:
-        if self.plan.validation is None:
-            return "Validation can run out of memory too. To check it, add --dev FILE."
-        return wording.validation_sentence(self.plan)
-
     @classmethod
     def stock_steps(cls, run: StockRun, invocation: Invocation) -> list[Step]:
         recipe = _recipe_of(run.profile)
@@ -60,11 +55,12 @@ class RecipeAdvice(Advice):
         if run.profile.setup is None and not script.is_recipe:
             return super().stock_steps(run, invocation)
         # The recipe's own filter goes even where none is needed: a plan's settings are for all its cuts.
+        unit = run.profile.token_unit
         steps, keeps_old = [], run.current is not None or run.profile.model.loaders.sampler == "weighted"
         for loader, keep in (("train_dl", run.keep), ("valid_dl", run.dev_keep)):
             if keep or loader == "train_dl":
-                code_for = partial(paste.filter_code, keep=keep, unit=run.profile.token_unit) if keep else None
-                steps += edits.filtering(script, loader, code_for, keeps_old)
+                code_for = keep and partial(paste.filter_code, keep=keep, unit=unit, encode=_encode(script))
+                steps += edits.filtering(script, loader, code_for or None, keeps_old)
         values = paste.flag_values(run.settings) if run.name == "flags" else {}
         flags = {flag: str(value) for flag, value in values.items() if flag in recipe.sampler_flags}
         steps += _data_module_steps(run, [flag[2:].replace("-", "_") for flag in values if flag not in flags])
@@ -138,6 +134,13 @@ def _recipe_of(profile: Profile) -> Recipe:
     if profile.setup is None:
         return Recipe(script=sys.argv[0], flags=tuple(sys.argv[1:]), sampler_flags=("--max-duration",))
     return profile.setup.read(Recipe)
+
+
+def _encode(script: Script) -> str | None:
+    """How the recipe's ``run`` can turn a text into tokens."""
+    ways = {"sp": "sp.encode({})", "graph_compiler": "graph_compiler.texts_to_ids([{}])[0]"}
+    ways |= {name: name + ".encode({})" for name in ("tokenizer", "sentencepiece_processor")}
+    return next((code for name, code in ways.items() if name in script.loss_arguments()), None)
 
 
 def _data_module_steps(run: StockRun, without_flag: list[str]) -> list[Step]:

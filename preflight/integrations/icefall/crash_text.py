@@ -7,7 +7,7 @@ from preflight.units import format_bytes, format_seconds, plural
 
 _OTHER_CAUSES = (
     "Read the first exception in the log, which may not be an OOM at all. If it is one, look for another process on "
-    "the card (nvidia-smi)."
+    "the GPU (nvidia-smi)."
 )
 
 
@@ -24,7 +24,7 @@ def paragraphs(found: Explanation, max_duration: float | None) -> Iterator[tuple
         yield (
             "Nothing in its shape explains the failure:",
             f"no cut stands out, so it is much like the other batches. {_OTHER_CAUSES} With --profile, preflight "
-            "also compares it with the card.",
+            "also compares it with the GPU.",
         )
     padded = shape.cuts * shape.seconds
     yield "Batch:", f"{list(found.inputs)}, {shape}: {padded:,.0f} s padded, {found.padding_share:.0%} of it padding."
@@ -33,7 +33,7 @@ def paragraphs(found: Explanation, max_duration: float | None) -> Iterator[tuple
         rest = f"; {format_bytes(smaller)} without {culprit.id}" if smaller and culprit else ""
         yield (
             "Memory:",
-            f"up to {format_bytes(found.peak_bytes)} of a budget of {format_bytes(found.budget_bytes)}{rest}.",
+            f"up to {format_bytes(found.peak_bytes)}, where {format_bytes(found.budget_bytes)} can be used{rest}.",
         )
     if found.term is not None:
         yield "Largest term:" if found.peak_bytes else "Term:", f"{TERM_NAMES[found.term]}."
@@ -47,7 +47,7 @@ def paragraphs(found: Explanation, max_duration: float | None) -> Iterator[tuple
         yield (
             "max_duration does not bound it:",
             f"a dynamic sampler adds the last cut unchecked, so any value from {found.least_max_duration:,.1f} up can "
-            "emit this batch. Filter such cuts, or chunk them with preflight fix.",
+            "emit this batch. Filter such cuts, or split them with preflight fix.",
         )
     if found.has_non_finite_features:
         yield "Its features hold NaN or infinity,", "which can fail a step by itself. Extract them again."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from preflight.report.recommendation import Edit
 
 OOM_CHECK = "scan_pessimistic_batches_for_oom"
 STATE = "sampler_state_dict"
-NEARBY = ["train.py", "zipformer/train.py", "*/train.py", "ASR/zipformer/train.py", "../zipformer/train.py"]
+NEARBY = ["zipformer/train.py", "*/train.py", "ASR/zipformer/train.py", "ASR/*/train.py", "../zipformer/train.py"]
 NEARBY += ["../../zipformer/train.py", "egs/librispeech/ASR/zipformer/train.py", "egs/*/*/zipformer/train.py"]
 
 
@@ -115,10 +116,12 @@ def _calls(tree: ast.AST) -> Iterator[ast.Call]:
     return (node for node in ast.walk(tree) if isinstance(node, ast.Call))
 
 
-def nearby_recipe() -> str | None:
-    """The folder of a recipe in, under or beside the current one: Zipformer's if there is one."""
-    for pattern in NEARBY:
-        for path in sorted(Path().glob(pattern)):
+def nearby_recipe(manifest: str) -> str | None:
+    """The folder of the recipe whose data this is, or else of one near the current folder; Zipformer's by choice."""
+    homes = [Path(os.path.relpath(home)) for home in Path(manifest).absolute().parents[:4]]
+    searches = [(Path(), "train.py"), *((home, "zipformer/train.py") for home in homes)]
+    for folder, pattern in (*searches, *((Path(), pattern) for pattern in NEARBY)):
+        for path in sorted(folder.glob(pattern)):
             if Script(str(path)).is_recipe:
                 return str(path.parent)
     return None
