@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from preflight.corpus.fields import Fields
 from preflight.corpus.formats import datasets, kaldi
 from preflight.corpus.inputs import Input
+from preflight.corpus.scanner import scan
 from preflight.corpus.sources import format_of
 from preflight.corpus.tokenizers import TokenizerLike, as_tokenizer, tokenizer_for
 from preflight.errors import InputError
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from datasets import Dataset
     from lhotse.cut import Cut
 
-_OTHER = "Convert it to one of those first."
+_OTHER = "For NeMo, write a JSON object on each line, with audio_filepath, duration and text."
 _ADVICE = {
     "supervisions": "Make cuts first, with CutSet.from_manifests.",
     **dict.fromkeys(["datasets", "arrow", "audio_folder"], "Load it with datasets, and call preflight.fix_dataset."),
@@ -91,6 +92,8 @@ def fix(
         )
     if kind == "cuts":
         given.fields.require_unused(given.name, "lhotse cuts")
+        if first.path and not (first.is_pipe or first.is_folder or first.start[1]):
+            scan(first.path, progress=progress)  # it says what is wrong with a file that starts with no cut
     if kind == "kaldi":
         paths = output_folders(output, [kaldi.folder_of(given), *inputs])
         folder = KaldiFolder(kaldi.folder_of(given), text_field, rules.tokenizer, progress)

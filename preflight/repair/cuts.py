@@ -36,7 +36,7 @@ class _Leaf(msgspec.Struct):
     """The fields that a repair relies on and a scan does not check."""
 
     start: float = 0.0
-    channel: int | list[int] | None = None
+    channel: float | list[float] | None = None
     supervisions: list[_Supervision] | None = None
     custom: Item | None = None
 
@@ -63,12 +63,16 @@ class Turn:
     def seconds(self) -> float:
         return self.end - self.start
 
+    @cached_property
+    def stored_tiers(self) -> dict[str, list[Row]]:
+        return _tiers(self.item)
+
     def tiers(self, origin: float) -> dict[str, list[Row]]:
         """Each alignment, moved so that the cut starts at ``origin``."""
         shift = round(origin - (self.recording_offset if self.tier_offset is None else self.tier_offset), DIGITS)
         return {
             name: [[row[0], round(row[1] + shift, DIGITS), *row[2:]] for row in rows] if shift else rows
-            for name, rows in _tiers(self.item).items()
+            for name, rows in self.stored_tiers.items()
         }
 
     @cached_property
@@ -77,7 +81,7 @@ class Turn:
 
         lhotse counts them from the start of the recording. Some tools count from the cut or from the supervision.
         """
-        rows = [row for tier in _tiers(self.item).values() for row in tier]
+        rows = [row for tier in self.stored_tiers.values() for row in tier]
         ends = [row[1] + row[2] for row in rows]
         if not rows or not math.isfinite(sum(ends)):
             return None
@@ -101,7 +105,8 @@ class RawCut:
         self.item, self.id, self.seconds = item, record.id, record.duration
         self.has_duration = bool(is_valid(self.seconds))
         self.is_plain = record.type not in ("MixedCut", "PaddingCut")
-        self.obstacle: Fault | None = None  # why its format can hold it only as it is
+        # Why it can be written only as it is. A format may know of more.
+        self.obstacle = None if math.isfinite(record.start) else Fault("cannot_split", "start", start=record.start)
         self.sample_step = 1 / (record.features.sampling_rate or record.recording.sampling_rate or 100)
         self.step = record.features.frame_shift or self.sample_step  # the grid on which it is best split
         self.turns: list[Turn] = []
@@ -146,7 +151,12 @@ def convert(value: object, kind: type[Record], line: int, cut: Item, cause: str 
 def _tiers(supervision: Item) -> dict[str, list[Row]]:
     """Old manifests hold objects in place of rows."""
     tiers = (supervision.get("alignment") or {}).items()
-    return {name: [list(row.values()) if isinstance(row, dict) else row for row in rows] for name, rows in tiers}
+    return {
+        name: [list(row.values()) if isinstance(row, dict) else row for row in rows]
+        if dict in map(type, rows)
+        else rows
+        for name, rows in tiers
+    }
 
 
 def leaves(item: Item, offset: float = 0.0) -> Iterator[tuple[Item, float]]:

@@ -109,7 +109,8 @@ def _plan_merges(source: Manifest, codec: CutLines, shorts: np.ndarray, rules: R
         except BadLine as fault:
             raise fault.located(name) from None
 
-    groups = merging.merge_all(neighbours.links(np.concatenate(found), rules.max_gap_seconds), load, rules)
+    links = neighbours.links(np.concatenate(found), rules.max_gap_seconds, rules.keep.max_cut_seconds)
+    groups = merging.merge_all(links, load, rules)
     return {row: replacement if row == min(rows) else None for rows, replacement in groups for row in rows}
 
 

@@ -27,7 +27,7 @@ class _Track(msgspec.Struct, gc=False):
 class _Cut(msgspec.Struct, gc=False):
     start: float = 0.0
     duration: float | None = None
-    channel: int | list[int] | None = 0
+    channel: float | list[float] | None = 0.0  # pandas writes 0 as 0.0
     recording: _Recording | None = None
     features: _Recording | None = None
     tracks: list[_Track] | None = None
@@ -49,7 +49,7 @@ def locate(lines: Iterable[tuple[int, bytes]]) -> np.ndarray:
             if not line.strip():
                 continue
             cut = convert(item := parse_line(line, number + 1), _Cut, number + 1, item)
-        if cut.recording and type(cut.channel) is int:
+        if cut.recording and type(cut.channel) is float:
             rows.append(
                 (number, hash((cut.recording.id, cut.channel)) >> 11, cut.start, cut.start + (cut.duration or 0))
             )
@@ -94,7 +94,7 @@ class ShortCuts:
         return started > ended
 
 
-def links(places: np.ndarray, max_gap_seconds: float) -> dict[int, int]:
+def links(places: np.ndarray, max_gap_seconds: float, max_cut_seconds: float) -> dict[int, int]:
     """For each line, the line that follows it closely on all its channels, with no other cut in or between them."""
     places = places[np.lexsort((places["line"], places["start"], places["track"]))]
     following: dict[int, int | None] = {}
@@ -107,7 +107,8 @@ def links(places: np.ndarray, max_gap_seconds: float) -> dict[int, int]:
         adjacent = track == next_track and -OVERLAP_SECONDS <= next_start - end <= max_gap_seconds + 1e-6
         clear = before_end <= start + OVERLAP_SECONDS
         clear = clear and not (after and after[1] == track and after[2] < next_end - OVERLAP_SECONDS)
-        follower = next_line if adjacent and clear and next_line != line else None
+        has_room = max(end - start, next_end - next_start) <= max_cut_seconds  # saves reading a long cut in vain
+        follower = next_line if adjacent and clear and has_room and next_line != line else None
         following[line] = follower if following.get(line, follower) == follower else None
         if track != next_track:
             latest_end = -np.inf

@@ -42,14 +42,20 @@ class Pieces:
             for item, start, end in unspoken
             for name in Divider(custom_fields(item), "", choices).speech
         ]
-        for turn in [turn for turn in cut.spoken if turn.tier_offset is not None]:
-            for name, rows in turn.tiers(0.0).items():
-                whole += [(row[1], row[1] + row[2], name) for row in rows if count_words(row[0]) > 1]
+        for turn in cut.spoken:
+            for name, rows in turn.stored_tiers.items():
+                symbols = "".join([row[0] for row in rows])
+                if (" " in symbols or not symbols.isascii()) and turn.tier_offset is not None:
+                    moved = turn.tiers(0.0)[name]
+                    whole += [(row[1], row[1] + row[2], name) for row in moved if count_words(row[0]) > 1]
+        self._is_free = not (whole or self._own.speech or any(divider.speech for divider in self._turns))
         self._starts = sorted([start for start, _, _ in whole])
         self._ends = list(accumulate([(end, name) for _, end, name in sorted(whole)], max))
 
     def obstacle(self, point: Point) -> str | None:
         """The field that cannot be divided here."""
+        if self._is_free:
+            return None
         begun = bisect_left(self._starts, point.time - ROUNDING_SECONDS)
         if begun and self._ends[begun - 1][0] > point.time + ROUNDING_SECONDS:
             return self._ends[begun - 1][1]

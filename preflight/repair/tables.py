@@ -56,7 +56,7 @@ def repair_table(
 ) -> Repairs:
     size, is_suspect, is_short, rate_bins = judge(table.measures, rules)
     rules = replace(rules, median_rate=Rates().add(rate_bins).median())
-    links = _links(table.places(), is_short, rules.max_gap_seconds) if is_short.any() else {}
+    links = _links(table.places(), is_short, rules) if is_short.any() else {}
     linked = sorted({*links, *links.values()})
     suspects = np.flatnonzero(is_suspect).tolist()
     loaded = table.cuts([*linked, *suspects])  # in one call, since a table may have to read all its files for it
@@ -83,9 +83,9 @@ def repair_table(
     return Repairs(kept, aside, {row: parents.get(row, [row]) for row in kept}, ledger.close(rules.keep, paths, counts))
 
 
-def _links(places: np.ndarray, is_short: np.ndarray, max_gap_seconds: float) -> dict[int, int]:
-    near = neighbours.ShortCuts(places[is_short[places["line"]]], max_gap_seconds).near(places)
-    return neighbours.links(places[near], max_gap_seconds)
+def _links(places: np.ndarray, is_short: np.ndarray, rules: Rules) -> dict[int, int]:
+    near = neighbours.ShortCuts(places[is_short[places["line"]]], rules.max_gap_seconds).near(places)
+    return neighbours.links(places[near], rules.max_gap_seconds, rules.keep.max_cut_seconds)
 
 
 def _repair_cuts(

@@ -34,6 +34,7 @@ _DETAILS = {
     "duration": "duration is {duration}",
     "length": "{seconds}",
     "instant": "it has no length",
+    "start": "its start is {start}",
     "excess": "by {seconds}",
     "words": "{words} in {seconds}",
     "size": "{seconds}, {tokens}",

@@ -189,6 +189,26 @@ def test_a_kill_halfway_leaves_no_partial_output(tmp_path, name):
     assert (tmp_path / "out.jsonl").read_bytes() == b"earlier"
 
 
+WORKER_KILLED = """
+import os, sys
+from preflight.cli import main
+from preflight.repair import fixer
+parent, name = os.getpid(), sys.argv.pop()
+work = getattr(fixer, name)
+setattr(fixer, name, lambda *given: work(*given) if os.getpid() == parent else os.kill(os.getpid(), 9))
+main()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="there are no workers")
+@pytest.mark.parametrize("step", ["judge", "repair_cut"])
+def test_a_killed_worker_ends_the_run_with_a_message(tmp_path, step):
+    source = write(tmp_path / "cuts.jsonl", [cut(f"c{n}", 0, 5 if n % 50 else 25) for n in range(20_000)])
+    arguments = [sys.executable, "-c", WORKER_KILLED, "fix", source, "-o", tmp_path / "out.jsonl", *FLAGS, step]
+    done = subprocess.run(arguments, timeout=120, capture_output=True, text=True)
+    assert done.returncode == 2 and "process died" in done.stderr and list(tmp_path.iterdir()) == [source]
+
+
 def test_the_report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert command(Path(), *FLAGS).output.splitlines() == [

@@ -240,6 +240,16 @@ class TestNemo:
         with pytest.raises(InputError, match=r"in.json, line 2.*offset"):
             fix_rows(tmp_path, [ROW, ROW | {"offset": "soon"}])
 
+    @pytest.mark.parametrize("content, message", [("", "holds no cuts"), ("# notes\n{}", "line 1: not valid JSON")])
+    def test_a_bad_start_is_not_blamed_on_the_outputs_name(self, tmp_path, content, message):
+        (tmp_path / "in.json").write_text(content)
+        with pytest.raises(InputError, match=message):
+            preflight.fix(tmp_path / "in.json", tmp_path / "out.json", **LIMITS)
+
+    def test_an_offset_that_is_no_number_gives_no_pieces(self, tmp_path):
+        kept, [aside] = fix_rows(tmp_path, [ROW | {"offset": float("nan"), "words": word_dicts(LONG)}])
+        assert not kept and aside["preflight"] == {"reason": "cannot_split", "detail": "its start is nan"}
+
     def test_stdin(self, tmp_path):
         source = prepared(tmp_path, Nemo())
         arguments = ["-m", "preflight", "fix", "-", "-o", tmp_path / "piped.json", "--max-cut-seconds", "20"]
@@ -315,7 +325,9 @@ class TestKaldi:
         shutil.copytree(source, tmp_path / "mine")
         preflight.fix(source, tmp_path / "used", **LIMITS)
         (tmp_path / "used/feats.scp").write_text("computed later\n")
-        for name in ("mine", "used"):
+        preflight.fix(source, tmp_path / "edited", **LIMITS)
+        (tmp_path / "edited/spk2gender").write_text("s1 m\n")
+        for name in ("mine", "used", "edited"):
             with pytest.raises(InputError, match="which fix did not write"):
                 preflight.fix(source, tmp_path / name, **LIMITS)
         assert os.path.exists(tmp_path / "used/feats.scp")

@@ -60,7 +60,7 @@ def _timed_rows(value: Any) -> list[Row] | None:
             start, end = entry["timestamp"] if "timestamp" in entry else (entry.get("start"), entry.get("end"))
             if start is not None:  # aligners leave out the times of numerals
                 seconds = entry["duration"] if "duration" in entry else end - start
-                rows.append(["".join(entry[key]), float(start), round(float(seconds), DIGITS), entry])
+                rows.append(["".join(entry[key]), float(start), float(seconds), entry])
     except (StopIteration, KeyError, TypeError, ValueError):
         return None
     return rows

@@ -26,8 +26,8 @@ from preflight.repair.survey import Measures
 
 MATRICES = ("feats.scp", "vad.scp")  # a row for each frame
 MATRIX = re.compile(r"(?P<place>.*?)(?:\[(?:(?P<first>\d+):(?P<last>\d+)|:)?(?P<columns>,[\d:]*)?\])?")
-NOTE_FILES = ("utt2parents", "utt2reason")
-OWN_FILES = ("segments", "utt2spk", "utt2dur", "utt2num_frames", *MATRICES, *NOTE_FILES)
+PARENTS, REASONS = "utt2parents", "utt2reason"
+OWN_FILES = ("segments", "utt2spk", "utt2dur", "utt2num_frames", *MATRICES, PARENTS, REASONS)
 _DATA = (".ark", ".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph")  # which the tables point at, where they are
 _OF_UTTERANCES = ("utterance", "several_lines")
 _KINDS = {

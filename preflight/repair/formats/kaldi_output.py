@@ -1,20 +1,26 @@
 """Writing a repaired Kaldi folder and its set-aside one, with every table in step."""
 
+import operator
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
+from typing import BinaryIO
+
+from isal import isal_zlib
 
 from preflight.errors import InputError
 from preflight.repair.cuts import Item
 from preflight.repair.fields import Undividable, speech_parts
 from preflight.repair.formats.clips import is_whole, note_of
-from preflight.repair.formats.kaldi import MATRICES, MATRIX, NOTE_FILES, KaldiFolder, frame_range, read_lines
+from preflight.repair.formats.kaldi import MATRICES, MATRIX, PARENTS, REASONS, KaldiFolder, frame_range, read_lines
 from preflight.repair.tables import Repairs
 
-_MARK = "utt2parents"  # written last, so it shows that a folder is an earlier output to which nothing has been added
+_RECEIPT = ".preflight"  # a checksum for each file, which shows that a folder is an earlier output and nothing more
 
 
 def output_folders(output: str, inputs: Iterable[str]) -> tuple[str, str]:
@@ -28,11 +34,12 @@ def output_folders(output: str, inputs: Iterable[str]) -> tuple[str, str]:
             raise InputError(f"{path}: this is an input, which is never overwritten. Choose another name for -o.")
         if path.exists() and not path.is_dir():
             raise InputError(f"{path}: this is a file, and a Kaldi folder is fixed into a folder. Choose another -o.")
-        written = (path / _MARK).stat().st_ctime_ns if (path / _MARK).is_file() else -1
-        if newer := next((entry for entry in path.rglob("*") if entry.lstat().st_ctime_ns > written), None):
-            raise InputError(
-                f"{path}: it holds {newer.name}, which fix did not write. Remove it, or choose another -o."
-            )
+        receipt = (path / _RECEIPT).read_bytes().splitlines() if (path / _RECEIPT).is_file() else []
+        for file in _files(path):
+            if not receipt or _checksum(path, file) not in receipt:
+                raise InputError(
+                    f"{path}: it holds {file.name}, which fix did not write. Remove it, or choose another -o."
+                )
     if os.path.realpath(paths[0]) == os.path.realpath(paths[1]):
         raise InputError(f"{paths[1]}: this is a link to the output. Remove it, or choose another name for -o.")
     return paths
@@ -41,8 +48,11 @@ def output_folders(output: str, inputs: Iterable[str]) -> tuple[str, str]:
 class _Side:
     """One of the two folders: the utterances that it has unchanged, and those made in place of others."""
 
-    def __init__(self, source: KaldiFolder, made: dict[int, list[Item]], has_the_rest: bool) -> None:
-        self.source, self.has_the_rest = source, has_the_rest
+    def __init__(
+        self, source: KaldiFolder, made: dict[int, list[Item]], has_the_rest: bool, draft: Path, target: str
+    ) -> None:
+        self.source, self.has_the_rest, self.draft, self.target = source, has_the_rest, draft, target
+        self.speakers: dict[bytes, list[bytes]] = defaultdict(list)
         self.made = {source.keys[row].encode(): items for row, items in made.items()}
         self.items = [item for items in made.values() for item in items]
         rest = [name for row, name in enumerate(source.recordings) if row not in made] if has_the_rest else []
@@ -90,72 +100,80 @@ class _Side:
             return ["" if speech_parts(name, row[name], row.get(self.source.text_file, "")) else row[name]]
         return [fields[name].value if isinstance(fields[name], Undividable) else fields[name]]
 
+    def note_lines(self) -> dict[str, list[bytes]]:
+        notes = [(item["id"], note_of(item)) for item in self.items]
+        earlier = read_lines(self.source.path(PARENTS)) if self.has_the_rest and self.source.has(PARENTS) else ()
+        parents = [line for line in earlier if _key(line) not in self.made]
+        parents += [_line(key, " ".join(note["parents"])) for key, note in notes if "parents" in note]
+        if self.has_the_rest:
+            return {PARENTS: parents}
+        reasons = [_line(key, " ".join(f"{note['reason']} {note['detail']}".split())) for key, note in notes]
+        return {PARENTS: parents, REASONS: reasons}
+
+    def write(self, name: str, lines: list[bytes], sort: bool) -> None:
+        if sort:  # by bytes, as Kaldi requires; the lines of one key stay in their order
+            lines.sort(key=_key if name == "ctm" or self.source.kinds.get(name) == "several_lines" else None)
+        with self.create(name) as file:
+            file.write(b"\n".join([*lines, b""]))
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        with open(self.draft / name, "wb") as file:
+            if os.path.isfile(earlier := os.path.join(self.target, name)):
+                shutil.copymode(earlier, self.draft / name)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
 
 def write_folders(source: KaldiFolder, repairs: Repairs, paths: tuple[str, str]) -> None:
     """Both are on disk before either takes its name, and the output takes its name last."""
-    sides = _Side(source, repairs.kept, True), _Side(source, repairs.aside, False)
     with _draft(paths[0]) as kept, _draft(paths[1]) as aside:
-        _write_tables(source, dict(zip((kept, aside), sides)), dict(zip((kept, aside), paths)))
+        sides = _Side(source, repairs.kept, True, kept, paths[0]), _Side(source, repairs.aside, False, aside, paths[1])
+        # The tables of speakers follow from utt2spk, so they come last.
+        for name, kind in sorted(source.kinds.items(), key=lambda pair: pair[1] == "speaker"):
+            if kind == "other" or (kind == "speaker" and not source.has("utt2spk")):
+                for side in sides:
+                    with open(source.path(name), "rb") as original, side.create(name) as file:
+                        shutil.copyfileobj(original, file)
+            elif name not in (PARENTS, REASONS):
+                _write_table(name, kind, list(read_lines(source.path(name))), sides)
+        split = [side for side in sides if not all(map(is_whole, side.items))]
+        if split and source.has("wav.scp") and not source.has("segments"):
+            whole = [_line(key, f"{key} 0 {_number(end)}") for key, end in zip(source.keys, source.seconds.tolist())]
+            _write_table("segments", "utterance", whole, split)
+        for side in sides:
+            for name, lines in side.note_lines().items():
+                side.write(name, lines, sort=True)
+            if os.path.isdir(source.path("conf")):
+                shutil.copytree(source.path("conf"), side.draft / "conf", ignore_dangling_symlinks=True)
+            side.write(_RECEIPT, [_checksum(side.draft, file) for file in _files(side.draft)], sort=True)
         if source.current_stamp() != source.stamp:
             raise InputError(f"{source.name}: it changed while being read. Run again once it is complete.")
 
 
-def _write_tables(source: KaldiFolder, sides: dict[Path, _Side], targets: dict[Path, str]) -> None:
-    speakers: dict[Path, dict[bytes, list[bytes]]] = {folder: {} for folder in sides}
-
-    def write(folder: Path, name: str, lines: list[bytes], is_sorted: bool) -> None:
-        if is_sorted:  # by bytes, as Kaldi requires; the lines of one key stay in their order
-            lines.sort(key=_key if name == "ctm" or source.kinds.get(name) == "several_lines" else None)
-        with open(folder / name, "wb") as file:
-            if os.path.isfile(earlier := os.path.join(targets[folder], name)):
-                shutil.copymode(earlier, folder / name)
-            file.write(b"\n".join([*lines, b""]))
-            file.flush()
-            os.fsync(file.fileno())
-
-    def order(name: str) -> tuple[bool, bool]:
-        return name == _MARK, source.kinds.get(name) == "speaker"
-
-    kinds = source.kinds | dict.fromkeys(NOTE_FILES, "note")
-    if not source.has("segments") and source.has("wav.scp"):
-        kinds["segments"] = "utterance"
-    for name in sorted(kinds, key=order):
-        if kinds[name] == "other" or (kinds[name] == "speaker" and not source.has("utt2spk")):
-            for folder in sides:
-                shutil.copy(source.path(name), folder / name)
-            continue
-        lines = list(read_lines(source.path(name))) if source.has(name) else []
-        if name == "segments" and not source.has(name):
-            lines = [_line(key, f"{key} 0 {_number(s)}") for key, s in zip(source.keys, source.seconds.tolist())]
-        keys = list(map(_key, lines))
-        is_sorted = keys == sorted(keys)
-        for folder, side in sides.items():
-            if name == "segments" and not source.has(name) and all(map(is_whole, side.items)):
-                continue
-            if kinds[name] == "note":
-                if name == _MARK and os.path.isdir(source.path("conf")):
-                    shutil.copytree(source.path("conf"), folder / "conf", ignore_dangling_symlinks=True)
-                if name == _MARK or not side.has_the_rest:
-                    write(folder, name, _note_lines(name, side, keys, lines), True)
-                continue
-            if name == "spk2utt":
-                output = [b" ".join([speaker, *own]) for speaker, own in speakers[folder].items()]
-            elif kinds[name] in ("recording", "speaker"):
-                used = side.recordings if kinds[name] == "recording" else speakers[folder]
-                output = [line for key, line in zip(keys, lines) if key in used]
-            else:
-                output = side.utterance_lines(name, keys, lines)
-            write(folder, name, output, is_sorted)
-            for fields in map(bytes.split, output) if name == "utt2spk" else ():
-                speakers[folder].setdefault(fields[-1], []).append(fields[0])
+def _write_table(name: str, kind: str, lines: list[bytes], sides: Sequence[_Side]) -> None:
+    keys = [line.split(None, 1)[0] for line in lines]
+    for side in sides:
+        if name == "spk2utt":
+            output = [b" ".join([speaker, *own]) for speaker, own in side.speakers.items()]
+        elif kind in ("recording", "speaker"):
+            used = side.recordings if kind == "recording" else side.speakers
+            output = [line for key, line in zip(keys, lines) if key in used]
+        else:
+            output = side.utterance_lines(name, keys, lines)
+        side.write(name, output, sort=all(map(operator.le, keys, islice(keys, 1, None))))
+        for fields in map(bytes.split, output) if name == "utt2spk" else ():
+            side.speakers[fields[-1]].append(fields[0])
 
 
-def _note_lines(name: str, side: _Side, keys: list[bytes], lines: list[bytes]) -> list[bytes]:
-    notes = [(item["id"], note_of(item)) for item in side.items]
-    if name != _MARK:
-        return [_line(key, " ".join(f"{note['reason']} {note['detail']}".split())) for key, note in notes]
-    earlier = [line for key, line in zip(keys, lines) if side.has_the_rest and key not in side.made]
-    return earlier + [_line(key, " ".join(note["parents"])) for key, note in notes if "parents" in note]
+def _files(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if (path.is_symlink() or not path.is_dir()) and path.name != _RECEIPT]
+
+
+def _checksum(folder: Path, file: Path) -> bytes:
+    content = file.read_bytes() if file.is_file() and not file.is_symlink() else b"a link"
+    return b"%s %d %08x" % (bytes(file.relative_to(folder)), len(content), isal_zlib.crc32(content))
 
 
 @contextmanager

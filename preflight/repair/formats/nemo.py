@@ -115,7 +115,7 @@ class NemoLines(CutLines):
         ]
         seconds = math.nan if place.duration is None else place.duration
         cut = clip_cut(fields, cut_id, {"id": place.audio_filepath}, place.offset or 0.0, seconds, self._text_key, own)
-        cut.item["row"], cut.obstacle = row, Fault("cannot_split") if place.skip else None
+        cut.item["row"], cut.obstacle = row, Fault("cannot_split") if place.skip else cut.obstacle
         return cut
 
     def write(self, item: Item) -> bytes:
