@@ -18,12 +18,16 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import sentencepiece
 from lhotse import CutSet
 from lhotse.dataset import DynamicBucketingSampler
 
 from benchmarks import corpora
+from preflight.integrations.icefall.saved import SavedFile
+from preflight.report import text
+from preflight.report.recommendation import Recommendation
 
 TRAIN, DEV = "data/fbank/gigaspeech_cuts_L.jsonl.gz", "data/fbank/gigaspeech_cuts_DEV.jsonl.gz"
 FLAGS = "--subset L --use-fp16 1 --enable-musan 0 --num-epochs 1 --max-duration 150".split()
@@ -87,7 +91,7 @@ def row_that_ends_a_long_batch():
 
 def shell(command):
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path, "COLUMNS": "80", "PYTHONDONTWRITEBYTECODE": "1"}
+    environment = os.environ | {"PATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
     return subprocess.run(["bash", "-c", command], capture_output=True, text=True, env=environment)
 
 
@@ -100,41 +104,31 @@ def as_it_was():
 
 
 def recommended():
-    """The report is made twice, since --json has the edits in a form to apply; the second time nothing is run."""
-    scan = ["python", "-m", "preflight", "scan", TRAIN, "--dev", DEV]
-    measured = shell(
-        shlex.join([*scan, "--gpu", "0", "--model", "icefall:zipformer", "--save-profile", "p.json", "--", *FLAGS])
-    )
-    if measured.returncode:
-        raise SystemExit(measured.stdout + measured.stderr)
-    print(measured.stdout, flush=True)
-    steps = json.loads(shell(shlex.join([*scan, "--profile", "p.json", "--json"])).stdout)["recommendation"]["steps"]
-    if not all(
-        step["code"].split() and " ".join(step["code"].split()) in " ".join(measured.stdout.split())
-        for step in steps
-        if step["code"]
-    ):
-        raise SystemExit("The saved profile gives other steps than the report printed.")
-    return steps
+    """Prints what the terminal would open with, from --json, which has the edits in a form that can be applied."""
+    scan = ["python", "-m", "preflight", "scan", TRAIN, "--dev", DEV, "--gpu", "0", "--model", "icefall:zipformer"]
+    result = shell(shlex.join([*scan, "--json", "--", *FLAGS]))
+    if result.returncode:
+        raise SystemExit(result.stdout + result.stderr)
+    Path("scan.log").write_text(result.stderr)
+    recommendation = msgspec.convert(json.loads(result.stdout)["recommendation"], Recommendation)
+    print("", *(line.text for line in text.lines(recommendation, 79, brief=True)), "", sep="\n", flush=True)
+    return recommendation.steps
 
 
 def follow(steps):
-    for step in steps:
-        if edit := step["edit"]:
-            lines = Path(edit["path"]).read_text().split("\n")
-            lines[edit["first_line"] - 1 : edit["first_line"] - 1 + edit["lines"]] = step["code"].splitlines()
-            Path(edit["path"]).write_text("\n".join(lines))
-        elif step["language"] != "sh":
-            raise SystemExit(f"This step cannot be followed by a program: {step['text']}")
-        else:
-            log = shell(step["code"]).stderr
-    Path("after.log").write_text(log)
+    *edits, train = steps
+    for step in edits:
+        if (edit := step.edit) is None:
+            raise SystemExit(f"This step cannot be followed by a program: {step.text}")
+        lines = Path(edit.path).read_text().split("\n")
+        lines[edit.first_line - 1 : edit.first_line - 1 + edit.lines] = step.code.splitlines()
+        Path(edit.path).write_text("\n".join(lines))
+    log = shell(train.code).stderr
+    Path("train.log").write_text(log)
     if "Done!" not in log or "out of memory" in log:
         raise SystemExit(f"The recommendation did not train an epoch:\n{log[-3000:]}")
-    import torch
-
-    steps = torch.load("zipformer/exp/epoch-1.pt", "cpu", weights_only=False, mmap=True)["batch_idx_train"]
-    print(f"As recommended: one epoch in {steps} training steps, and no out-of-memory error.")
+    count = SavedFile.read("zipformer/exp/epoch-1.pt").content["batch_idx_train"]
+    print(f"As recommended: one epoch in {count} training steps, and no out-of-memory error.")
 
 
 def main():

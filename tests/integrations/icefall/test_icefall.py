@@ -1,5 +1,4 @@
 import json
-import shlex
 import shutil
 import subprocess
 import sys
@@ -8,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from builders import cut_dict, heavy_tailed, spoken, write
+from pasting import words_of
 
 import preflight
 from preflight.corpus.tokenizers import FunctionTokenizer, as_tokenizer
@@ -51,9 +51,9 @@ def test_an_unedited_recipe_gets_a_command_that_runs(cli, recipe, bucketing):
     assert found["too_few_frames"] == ["crammed"] and found["cannot_fit"] == ["lecture"]
     assert not (recipe / "exp").exists()
 
-    words = shlex.split(result["paste"]["flags"].replace("\\\n", ""), comments=True)
-    assert words[:4] == ["python", str(recipe / "train.py"), "--encoder-dim", "24"] and "999" not in words
-    assert ("no --drop-last" in result["paste"]["flags"]) == bool(bucketing)
+    words = words_of(result["paste"]["flags"].strip("()"))
+    words = words[words.index("python") :]
+    assert words[:4] == ["python", "transducer/train.py", "--encoder-dim", "24"] and "999" not in words
     assert len(train(recipe, "exp", *words[2:], "--num-steps", 2)) == 2
 
 
