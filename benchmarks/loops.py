@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 
 import preflight
 from benchmarks.recordings import RATE, Steps, print_row, summary, write_speech
-from preflight.probing.conformer import SIZES, ConformerCtc
+from preflight.probing.conformer import ConformerCtc, Size
 
 HOP, EPOCHS, STOP_AFTER_STEPS = 160, 2, 20
 PROMPT = list(b"<|user|>Write down exactly what is said in this recording.<|assistant|>")
@@ -64,7 +64,7 @@ def transformer(width, layers):
 class Recognizer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.front, self.conformer = nn.Linear(HOP, 80), ConformerCtc(SIZES["conformer-large"], 256, 2)
+        self.front, self.conformer = nn.Linear(HOP, 80), ConformerCtc(Size(1024, 6, 8, 256), 256, 2)
 
     def forward(self, batch):
         features = self.front(batch["audio"].cuda().unfold(1, HOP, HOP))
@@ -76,8 +76,8 @@ class AudioLanguageModel(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.front, self.embed = nn.Linear(4 * HOP, 768), nn.Embedding(256, 768)
-        self.layers, self.head = transformer(768, 12), nn.Linear(768, 32_000)
+        self.front, self.embed = nn.Linear(4 * HOP, 1536), nn.Embedding(256, 1536)
+        self.layers, self.head = transformer(1536, 5), nn.Linear(1536, 32_000)
 
     def forward(self, batch):
         labels = batch["labels"].cuda()
@@ -91,8 +91,8 @@ class Synthesizer(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embed, self.head = nn.Embedding(256, 512), nn.Linear(512, HOP)
-        self.encoder, self.decoder = transformer(512, 6), transformer(512, 10)
+        self.embed, self.head = nn.Embedding(256, 1024), nn.Linear(1024, HOP)
+        self.encoder, self.decoder = transformer(1024, 2), transformer(1024, 4)
 
     def forward(self, batch):
         hidden = self.encoder(self.embed(batch["labels"].cuda()))

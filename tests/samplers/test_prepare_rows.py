@@ -60,6 +60,16 @@ def test_random_augmentation_is_measured_at_its_worst(generator):
     assert 0.85 < max(fills(model, [batch for _ in range(20) for batch in loader], loader)) <= 1
 
 
+def test_a_length_drawn_from_a_range_is_measured_at_its_top():
+    class Cropped(loops.Perturbed):
+        def __getitem__(self, number):
+            row = self.items[number]
+            return row | {"audio": row["audio"][: round(len(row["audio"]) * np.random.uniform(0.2, 1))]}
+
+    corpus, _ = scan_rows(plain(Cropped(ROWS)), Tokenizer(), None, progress=False)
+    assert corpus.seconds == pytest.approx([seconds for seconds, _ in loops.sizes(150)], rel=0.01)
+
+
 def test_a_second_text_counts_though_nobody_named_it():
     rows = [row | {"translation": sentence(90 if row["id"] % 23 == 0 else 5) + " a"} for row in ROWS]
 

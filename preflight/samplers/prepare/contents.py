@@ -30,6 +30,16 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield from leaves(part, (*path, key))
 
 
+def leaf_at(value: Any, path: Path) -> Any:
+    """None where this row has no such part."""
+    for key in path:
+        if isinstance(value, list | tuple):
+            value = value[key] if key < len(value) else None
+        else:
+            value = (value if isinstance(value, dict | Mapping) else getattr(value, "__dict__", {})).get(key)
+    return value
+
+
 def shape_of(value: Any, path: Path = ("inside",)) -> tuple[int, ...]:
     """Of a tensor, an array or a list of numbers; empty for anything else. A row itself is never such a list."""
     if isinstance(value, list) and path and value:

@@ -6,7 +6,7 @@ import json
 import math
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING
@@ -44,26 +44,30 @@ def _steps(seconds: np.ndarray) -> np.ndarray:
 
 @dataclass
 class CutPool:
-    """For each token count and step of length the longest cut, and for each step of length the shortest."""
+    """For each token count and step of length the longest cut, and for each step of length the shortest.
+
+    Few of them are ever used, so each stays a line of its manifest, or pickled, until it is asked for.
+    """
 
     _cuts: dict[tuple[int, int], tuple[float, bytes]] = field(default_factory=dict)
     stored_bytes: int = 0
 
-    def offer(self, cuts: list[Cut], sizes: Corpus, kept: np.ndarray) -> None:
-        rows = np.flatnonzero(kept)
+    def offer(self, sizes: Corpus, rows: np.ndarray, packed: Callable[[int], bytes]) -> None:
         seconds = sizes.seconds[rows]
-        for row, length, step, tokens in zip(
-            *(c.tolist() for c in (rows, seconds, _steps(seconds), sizes.tokens[rows]))
-        ):
+        columns = (rows, seconds, _steps(seconds), sizes.tokens[rows])
+        for row, length, step, tokens in zip(*(column.tolist() for column in columns)):
             for key, score in (((step, tokens), length), ((step, -1), -length)):
                 best, stored = self._cuts.get(key, (-math.inf, b""))
                 if score > best:
-                    self._cuts[key] = score, pickle.dumps(cuts[row])
+                    self._cuts[key] = score, packed(row)
                     self.stored_bytes += len(self._cuts[key][1]) - len(stored)
 
     def stored(self, seconds: float, tokens: int, shortest: bool = False) -> bytes | None:
         """A pickled cut with these tokens that is as long or a hair longer; or any that is a hair shorter."""
-        return self._cuts.get((int(_steps(np.array([seconds]))[0]), -1 if shortest else tokens), (0, None))[1]
+        found = self._cuts.get((int(_steps(np.array([seconds]))[0]), -1 if shortest else tokens), (0, None))[1]
+        if found is not None and found.startswith(b"{"):
+            return pickle.dumps(lhotse_internals.parse_cut(json.loads(found)))
+        return found
 
 
 def scan_cuts(source: AnyOrder, tokenizer: Tokenizer, keeps: Keeps, progress: bool) -> tuple[Corpus, CutPool]:
@@ -76,16 +80,17 @@ def scan_cuts(source: AnyOrder, tokenizer: Tokenizer, keeps: Keeps, progress: bo
         if isinstance(tokenizer, Counter):
             chunk = with_counts(chunk, list(map(tokenizer, cuts)))
         sizes = scan(Measured("CutSet", [chunk]), tokenizer=tokenizer, progress=False)
-        pool.offer(cuts, sizes, keeps(sizes))
+        pool.offer(sizes, np.flatnonzero(keeps(sizes)), lambda row: pickle.dumps(cuts[row]))
         return chunk
 
     if not isinstance(tokenizer, Counter) and all(isinstance(b.origin, str) and not b.maps for b in branches):
         corpus = scan(source, tokenizer=tokenizer, progress=progress)
-        wanted = set(corpus.ids.take(_champions(corpus, keeps(corpus))))
-        for branch in branches:
-            for cuts in _in_chunks(replace(branch, origin=_named_cuts(str(branch.origin), wanted)).cuts()):
-                offer(cuts)
-        return corpus, pool
+        rows = _champions(corpus, keeps(corpus))
+        names = dict(zip(rows.tolist(), corpus.ids.take(rows)))
+        lines = _lines_named([str(branch.origin) for branch in branches], set(names.values()))
+        if lines is not None:
+            pool.offer(corpus, rows, lambda row: lines[names[row]])
+            return corpus, pool
 
     def chunks() -> Iterator[Chunk]:
         for number, branch in enumerate(branches, 1):
@@ -133,15 +138,17 @@ class _Named(msgspec.Struct):
     id: str | int
 
 
-def _named_cuts(path: str, ids: set[str]) -> Iterator[Cut]:
-    """Only the wanted lines become cuts, which is most of the cost of reading."""
+def _lines_named(paths: list[str], ids: set[str]) -> dict[str, bytes] | None:
+    """None where an id does not tell which line is meant."""
     name_of = msgspec.json.Decoder(_Named).decode
-    with LineFile(path) as file:
-        for block in file:
-            for line in block.splitlines():
+    found: dict[str, bytes] = {}
+    for path in dict.fromkeys(paths):
+        with LineFile(path) as file:
+            for line in chain.from_iterable(block.splitlines() for block in file):
                 try:
-                    if str(name_of(line).id) in ids:
-                        yield lhotse_internals.parse_cut(msgspec.json.decode(line))
+                    name = str(name_of(line).id)
                 except msgspec.DecodeError:  # NaN, which lhotse reads and JSON has not
-                    if line.strip() and str((record := json.loads(line))["id"]) in ids:
-                        yield lhotse_internals.parse_cut(record)
+                    name = str(json.loads(line)["id"]) if line.strip() else ""
+                if name in ids and found.setdefault(name, line.strip()) != line.strip():
+                    return None
+    return found if len(found) == len(ids) else None

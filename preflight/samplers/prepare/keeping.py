@@ -9,9 +9,8 @@ from msgspec import structs
 
 from preflight.corpus.corpus import Corpus
 from preflight.errors import ProfileMismatch
-from preflight.planning.capacity import Capacity
+from preflight.planning.faults import Traits
 from preflight.planning.plan import Plan
-from preflight.planning.selection import Selection
 from preflight.probing import ranks
 from preflight.probing.confirmation import confirm
 from preflight.probing.prober import open_meter
@@ -48,11 +47,10 @@ def _change_since(saved: Plan, order: Order) -> str | None:
 
 
 def _is_for(saved: Plan, corpus: Corpus) -> bool:
-    """A stream or a random truncation gives a slightly different corpus on each run."""
+    """A sample of a stream is another one on each run, so only running its batches tells."""
     if corpus.is_sample:
         return True
-    asked = Selection(corpus).within(saved.request.min_cut_seconds, saved.request.max_cut_seconds)
-    kept = asked.for_model(saved.profile.limits).for_card(Capacity(saved.profile, saved.budget)).kept
-    fits = saved.keep.allows(corpus.seconds[kept], corpus.tokens[kept], corpus.repeats[kept])
+    kept = corpus.valid & saved.keep.keeps(Traits.of(corpus))
+    counts = saved.kept_cuts, sum(found.count for found in saved.dropped)
     same_amount = math.isclose(corpus.seconds.sum(where=kept), saved.kept_seconds, rel_tol=0.001)
-    return bool(fits.all()) and kept.sum() == saved.kept_cuts and same_amount
+    return same_amount and (kept.sum(), corpus.valid.sum() - kept.sum()) == counts

@@ -57,6 +57,7 @@ def prepare(
     min_cut_seconds: float | None = None,
     max_cut_seconds: float | None = None,
     max_batch_seconds: float | None = None,
+    keep_broken_cuts: bool = False,
     max_loss: float = MAX_LOSS,
     split_between_ranks: bool = False,
     progress: bool = True,
@@ -98,7 +99,10 @@ def prepare(
         if memory is not None:
             parse_bytes(memory)
         request = Request(
-            min_cut_seconds=min_cut_seconds, max_cut_seconds=max_cut_seconds, max_batch_seconds=max_batch_seconds
+            min_cut_seconds=min_cut_seconds,
+            max_cut_seconds=max_cut_seconds,
+            max_batch_seconds=max_batch_seconds,
+            keep_broken_cuts=keep_broken_cuts,
         )
         state = [*state, *reach.state_of(step)]
         chosen = resolve_device(_device_of(state) if device is None else device)
@@ -139,9 +143,8 @@ def prepare(
 def _device_of(state: Sequence[object]) -> torch.device:
     modules = (item for item in state if isinstance(item, torch.nn.Module))
     devices = [tensor.device for module in modules for tensor in module.parameters()]
-    return next(
-        (device for device in devices if device.type == "cuda"), devices[0] if devices else torch.device("cuda")
-    )
+    usual = devices[0] if devices else torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return next((device for device in devices if device.type == "cuda"), usual)
 
 
 def _limits_for(loader: DataLoader, limits: Limits, training: bool) -> Limits:

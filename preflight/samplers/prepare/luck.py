@@ -16,6 +16,7 @@ from preflight.samplers.prepare.contents import size_of
 from preflight.samplers.prepare.reach import Generator
 
 TRIED_SEEDS = 48
+MORE_SEEDS = 300  # where the size is drawn from a range, whose very top a few tries would miss
 BLIND_DRAWS = 24  # where no seed decides the size, every load is the worst of this many
 AS_GOOD = 0.01
 
@@ -38,11 +39,13 @@ class Luck:
         def sizes(seed: int) -> list[int]:
             return [size_of(plain._under(seed, sample)) for sample in samples]
 
-        first, again = sizes(0), [sizes(0) for _ in range(3)]
-        table = np.array([first, *map(sizes, range(1, TRIED_SEEDS))], float)
+        first, again = sizes(0), [sizes(0) for _ in range(7)]
         blind = tuple(range(BLIND_DRAWS))
         if any(other != first for other in again):
             return cls(generators, blind, blind)
+        table = np.array([first, *map(sizes, range(1, TRIED_SEEDS))], float)
+        if len(np.unique(table, axis=0)) > TRIED_SEEDS / 4:
+            table = np.vstack([table, *map(sizes, range(TRIED_SEEDS, MORE_SEEDS))])
         shortfall = (1 - table / np.maximum(table.max(axis=0), 1)).max(axis=1)
         excess = (table / np.maximum(table.min(axis=0), 1) - 1).max(axis=1)
 

@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,7 +15,7 @@ from preflight.corpus.cutsets import is_cut, transcript
 from preflight.corpus.fields import SECONDS_COLUMNS, TEXT_COLUMNS
 from preflight.corpus.formats.headers import read_header
 from preflight.errors import InputError
-from preflight.samplers.prepare.contents import USUAL_RATE, Path, leaves, shape_of
+from preflight.samplers.prepare.contents import USUAL_RATE, Path, leaf_at, leaves, shape_of
 
 FRAME_RATE = 100
 SAMPLING_RATES = (8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000)
@@ -35,7 +36,10 @@ class RowLayout:
     @classmethod
     def of(cls, rows: Sequence[Any], needs_audio: bool) -> RowLayout:
         samples = [dict(leaves(row)) for row in rows]
-        values = {path: [sample.get(path) for sample in samples] for path in samples[0]}
+        values: dict[Path, list[Any]] = {}
+        for path, value in chain.from_iterable(sample.items() for sample in samples):
+            if value is not None and not (isinstance(value, list) and not value):
+                values.setdefault(path, []).append(value)
         shapes = {path: [shape_of(value) for value in column] for path, column in values.items()}
         arrays = [path for path in values if all(shapes[path]) and _is_numeric(values[path][0])]
         arrays.sort(key=lambda path: -sum(map(math.prod, shapes[path])))
@@ -63,16 +67,17 @@ class RowLayout:
         texts = [*(path for path in labels if path in varying), *strings, *labels]
         return cls(audio, axis, rate, tuple(dict.fromkeys(texts)))
 
-    def seconds(self, row: Leaves) -> float:
-        value = row.get(self.audio)  # type: ignore[arg-type]
+    def seconds(self, row: Any) -> float:
+        value = None if self.audio is None else leaf_at(row, self.audio)
         if shape := shape_of(value):
             return shape[self.axis] / self.rate
         if isinstance(value, Real):
             return float(value) / self.rate
         return math.nan if value is None or isinstance(value, list) else _audio_seconds(value)
 
-    def counts(self, row: Leaves, encode: Callable[[str], Sequence[Any]]) -> list[int]:
-        texts = (transcript(value) if is_cut(value) else value for value in map(row.get, self.texts))
+    def counts(self, row: Any, encode: Callable[[str], Sequence[Any]]) -> list[int]:
+        found = (leaf_at(row, path) for path in self.texts)
+        texts = (transcript(value) if is_cut(value) else value for value in found)
         return [len(encode(str(text))) if isinstance(text, str) else _length(text) for text in texts]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,12 +22,14 @@ from preflight.corpus.formats.measured import Measured
 from preflight.corpus.scanner import scan
 from preflight.corpus.tokenizers import Tokenizer
 from preflight.errors import InputError
-from preflight.samplers.prepare.contents import leaves, size_of
+from preflight.samplers.prepare.contents import size_of
 from preflight.samplers.prepare.counting import Counter, with_counts
 from preflight.samplers.prepare.luck import Luck, randomness_restored
 from preflight.samplers.prepare.reach import generators_in
 from preflight.samplers.prepare.row_sizes import RowLayout
 from preflight.samplers.prepare.worst import SizeIndex, WorstBatches, typical_rows
+
+logger = logging.getLogger("preflight")
 
 SAMPLED_ROWS = 12
 ROWS_PER_TASK = 256
@@ -131,13 +134,12 @@ class _Sizes:
         is_counted = isinstance(self.tokenizer, Counter)
         if row is None:
             return [math.nan] + [0] * (is_counted + len(self.layout.texts))
-        parts = dict(leaves(row))
         try:
-            seconds = self.layout.seconds(parts) if self.seconds is None else float(self.seconds(row))
+            seconds = self.layout.seconds(row) if self.seconds is None else float(self.seconds(row))
         except ValueError as error:
             raise InputError(f"The dataset, row {number}: {error}. Repair or remove the row.") from None
         counted = [self.tokenizer(row)] if isinstance(self.tokenizer, Counter) else []
-        return [seconds, *counted, *self.layout.counts(parts, self.tokenizer.encode)]
+        return [seconds, *counted, *self.layout.counts(row, self.tokenizer.encode)]
 
 
 def scan_rows(
@@ -154,6 +156,9 @@ def scan_rows(
             raise InputError(f"The dataset gives None for rows {spread}. Check that its audio can be read.")
         by_size = sorted(samples, key=lambda number: size_of(samples[number]))
         luck = row_luck(dataset, [by_size[len(by_size) // 2], by_size[-1]])
+        if len(luck.largest) > 1:
+            message = "The rows' lengths are random, so each row is loaded %d times. Pass corpus= to skip this."
+            logger.warning(message, len(luck.largest))
         sizes: Any = _Sizes(dataset, RowLayout.of(list(samples.values()), seconds is None), luck, tokenizer, seconds)
         reader = DataLoader(
             sizes,
