@@ -1,9 +1,10 @@
 """Level 3: buckets of duration and tokens, each with its own batch size, chosen to minimise steps."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from preflight.memory.shape import Count, PositiveAmount, PositiveCount, Shape
 from preflight.planning.capacity import Capacity
@@ -13,6 +14,7 @@ from preflight.planning.trials import passed_cuts, runs_allowed
 
 # A bucket must save this share of the steps: each one adds to the sampler's buffer and makes batches less random.
 BUCKET_COST = 0.0002
+RANGES_AT_ONCE = 1024  # so that the tables stay in the processor's cache
 PROHIBITIVE_COST = 1e9  # yet less than that of a bucket in which nothing fits
 
 
@@ -50,7 +52,8 @@ class BucketSearch:
         self._run_cost = 0.0 if allowed else PROHIBITIVE_COST
         while True:
             self._search()
-            runs = sum(b.batch_size > passed_cuts(capacity, b.max_seconds, b.max_tokens) for b in self.best()[0])
+            sizes, seconds, tokens = np.array([structs.astuple(bucket.shape) for bucket in self.best()[0]]).T
+            runs = np.count_nonzero(sizes > passed_cuts(capacity, seconds, tokens))
             if runs <= allowed or self._run_cost >= PROHIBITIVE_COST:
                 break
             # What one more bucket saves falls with the square of their number.
@@ -62,7 +65,9 @@ class BucketSearch:
         rows = len(self._sizes)
         starts, stops = np.triu_indices(rows + 1, 1)
         cost = np.full((rows + 1, rows + 1), np.inf)
-        cost[starts, stops] = self._split_tokens(starts, stops)[-1]
+        for first in range(0, len(starts), RANGES_AT_ONCE):
+            ranges = starts[first : first + RANGES_AT_ONCE], stops[first : first + RANGES_AT_ONCE]
+            cost[ranges] = self._split_tokens(*ranges)[-1]
         total, self._previous = np.zeros(rows + 1), np.zeros(rows + 1, int)
         for stop in range(1, rows + 1):
             options = total[:stop] + cost[:stop, stop]
@@ -78,10 +83,12 @@ class BucketSearch:
         return best
 
     def _cost(self, cuts: np.ndarray, size: np.ndarray, passed: np.ndarray) -> np.ndarray:
-        batches = _batches(cuts, size) + (self._bucket_cost + self._run_cost)
+        cost = _batches(cuts, size)
+        cost += self._bucket_cost + self._run_cost
         if self._capacity.profile.train.passed:
-            batches = np.minimum(batches, _batches(cuts, passed) + self._bucket_cost)
-        return batches * (cuts > 1e-6)
+            np.minimum(cost, _batches(cuts, passed) + self._bucket_cost, out=cost)
+        cost *= cuts > 1e-6
+        return cost
 
     def best(self, max_cut_seconds: float = np.inf) -> tuple[tuple[Bucket, ...], Forecast]:
         lengths = self._lengths
@@ -89,36 +96,40 @@ class BucketSearch:
         while edges[0]:
             edges.insert(0, self._previous[edges[0]])
         most = np.inf if lengths.may_repeat else len(lengths.ordered)
-        buckets, totals = [], []
-        for start, stop in pairwise(edges):
+        totals = []
+        for (start, stop), token_edges in zip(pairwise(edges), self._token_edges(edges)):
             cells = slice(self._cells[start], self._cells[stop])
             run = lengths.stops[cells.start - 1] if start else 0, lengths.stops[cells.stop - 1]
-            for low, high in pairwise(self._token_edges(start, stop)):
-                cuts = lengths.cuts[cells, low:high].sum()
-                if cuts:
-                    seconds, tokens = float(lengths.grid_seconds[stop - 1]), int(lengths.tokens[cells, low:high].max())
-                    size = int(min(self._capacity(seconds, tokens), most))
-                    passed = min(int(passed_cuts(self._capacity, seconds, tokens)), size)
-                    if passed and _batches(cuts, passed) <= _batches(cuts, size) + self._run_cost:
-                        size = passed
-                    buckets.append(Bucket(seconds, tokens, size))
-                    totals.append((*run, cuts, lengths.audio[cells, low:high].sum(), tokens))
-        first, last, cuts, audio, tokens_of = np.array(totals).T
+            for low, high in pairwise(token_edges):
+                if count := lengths.cuts[cells, low:high].sum():
+                    limits = lengths.grid_seconds[stop - 1], lengths.tokens[cells, low:high].max()
+                    totals.append((*run, count, lengths.audio[cells, low:high].sum(), *limits))
+        first, last, cuts, audio, seconds, tokens_of = np.array(totals).T
+        sizes = np.minimum(self._capacity(seconds, tokens_of), most)
+        passed = np.minimum(passed_cuts(self._capacity, seconds, tokens_of), sizes)
+        sizes = np.where(
+            (passed > 0) & (_batches(cuts, passed) <= _batches(cuts, sizes) + self._run_cost), passed, sizes
+        )
+        buckets = list(map(Bucket, seconds.tolist(), tokens_of.astype(int).tolist(), sizes.astype(int).tolist()))
         batches = np.maximum(np.ceil(cuts / [bucket.batch_size for bucket in buckets] - 1e-9), 1)
         padded = lengths.expected_longest(first, last, cuts / batches)
         shapes = [bucket.shape for bucket in buckets]
         return tuple(buckets), forecast(self._capacity, shapes, batches, cuts, audio, padded, tokens_of)
 
-    def _token_edges(self, start: int, stop: int) -> list[int]:
-        best = self._split_tokens(np.array([start]), np.array([stop]))[:, 0]
-        below = self._below[stop] - self._below[start]
-        edges = [len(best) - 1]
-        while top := edges[0]:
-            cost = self._cost(below[top] - below[:top], self._sizes[stop - 1, top - 1], self._passed[stop - 1, top - 1])
-            edges.insert(0, int((best[:top] + cost).argmin()))
-        return edges
+    def _token_edges(self, edges: list[int]) -> Iterator[list[int]]:
+        """For each range between these duration edges."""
+        starts, stops = np.array(edges[:-1]), np.array(edges[1:])
+        for start, stop, best in zip(starts, stops, self._split_tokens(starts, stops).T):
+            below, sizes, passed = self._below[stop] - self._below[start], self._sizes[stop - 1], self._passed[stop - 1]
+            found = [len(best) - 1]
+            while top := found[0]:
+                cost = self._cost(below[top] - below[:top], sizes[top - 1], passed[top - 1])
+                found.insert(0, int((best[:top] + cost).argmin()))
+            yield found
 
 
-def _batches(cuts: np.ndarray, size: np.ndarray | int) -> np.ndarray:
+def _batches(cuts: np.ndarray, size: np.ndarray) -> np.ndarray:
     """A size of 0 makes any cut cost more than all other choices together."""
-    return np.ceil(cuts / np.maximum(size, 1e-18) - 1e-6)
+    batches = cuts * (1 / np.maximum(size, 1e-18))
+    batches -= 1e-6
+    return np.ceil(batches, out=batches)

@@ -14,7 +14,7 @@ from preflight.planning.capacity import Capacity
 
 STEP_ALLOWANCE = 100  # for calibration and confirmation together
 SPARE_RUNS = 14  # for warming up, and for batches that fail
-FEWEST_RUNS = 24  # a plan gets these even where calibration was costly
+FEWEST_RUNS = 14  # a plan gets these even where calibration was costly
 DEV_RUNS = 8
 
 

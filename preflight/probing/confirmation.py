@@ -22,7 +22,7 @@ from preflight.notes import Note
 from preflight.planning.capacity import Capacity
 from preflight.planning.plan import Plan, PlannedData
 from preflight.planning.planner import replan
-from preflight.planning.trials import FEWEST_RUNS, SPARE_RUNS, runs_for
+from preflight.planning.trials import SPARE_RUNS, runs_for
 from preflight.planning.verdict import Verdict
 from preflight.probing import ranks
 from preflight.probing.fragmentation import measure_fragmentation
@@ -32,6 +32,7 @@ from preflight.probing.witness import Witness
 from preflight.probing.workload import Workload
 
 MAX_ROUNDS = 10
+USUAL_RUNS = 30  # a plan with fewer worst batches has its largest run again
 LAST_RUNS = 6  # of the allowance, kept for cuts that no batch has covered when the rest is spent
 AFTER_FRAGMENTING = 0.85  # of the room for a step is left after an OOM that its tensors do not explain
 
@@ -195,7 +196,7 @@ class _Confirmation(Generic[Proposal]):
         """A random peak shows only in many runs. Their spread then counts, if the plan has not been in use yet."""
         train, first = self.train, self.first
         earlier = (first.steps - first.calibration_steps) * self.prober.runs // self.prober.steps
-        wanted = min(max(FEWEST_RUNS, earlier * bool(first.calibration_steps)), self.last_run - LAST_RUNS)
+        wanted = min(max(USUAL_RUNS, earlier * bool(first.calibration_steps)), self.last_run - LAST_RUNS)
         largest = sorted(train.passed(), key=lambda shape: -float(train.curve.upper_bytes(*structs.astuple(shape))))
         for shape in cycle(largest[: max(len(largest) // 2, 1)]):
             if self.prober.runs >= wanted or self._is_surprised():

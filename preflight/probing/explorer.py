@@ -14,6 +14,7 @@ from preflight.probing.prober import Prober, StepResult
 
 MAX_OOMS = 2  # after these, only probes that provably fit are run
 FIRST_REPEATS, NOISY_REPEATS = 3, 20
+THRIFTY_STEPS = 44  # after these, a corner gets one probe, so that enough steps are left for confirmation
 UNCAPPED = 1e30
 
 
@@ -146,8 +147,9 @@ class Explorer:
             return self._likely().most_cuts(corner.seconds, corner.tokens, goal)
 
         end = min(most_cuts, self._likely_ceiling(corner))
+        enough = 0.9 if self._prober.steps < THRIFTY_STEPS else 0.05
         # Nothing is known yet of how much the first corner's peaks vary.
-        return self._climb(shape_at, provable, max(end, 1), share=0.8 if first else 0.9, enough=0.9)
+        return self._climb(shape_at, provable, max(end, 1), share=0.8 if first else 0.9, enough=enough)
 
     def _climb(
         self,
