@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -23,6 +24,8 @@ from preflight.memory.allocator import (
 
 logger = logging.getLogger("preflight")
 
+SMALL_SEGMENTS_SHARE = 0.11  # of the GPU
+_SMALL_SEGMENT_BYTES = 20 << 20
 _TRIAL_BYTES = 2 << 20
 _TRIAL_ELSEWHERE = f"""
 import sys, torch
@@ -68,6 +71,29 @@ def prefer_expandable_segments(device: torch.device | None = None) -> Allocator:
         )
     os.environ[VARIABLES[0]] = wanted  # for a training process that this one starts
     return "expandable_segments"
+
+
+def keep_segments_for_small_tensors(memory_bytes: int) -> None:
+    """Call before an epoch. Does nothing unless this process has started CUDA with expandable segments.
+
+    Gradients and optimizer state are made in the middle of a step. Among the activations they split the free memory
+    into pieces too small for the largest tensors, and the allocator has to free its cache in step after step. It takes
+    the smallest block that fits, so some small plain segments in its cache draw them away. It frees those like any
+    other when it needs the memory.
+    """
+    settings = _settings()
+    if not torch.cuda.is_initialized() or not expandable_choice(settings):
+        return
+    device = busiest_gpu()
+    plain = (s for s in torch.cuda.memory_snapshot() if s["device"] == device.index and not s.get("is_expandable"))
+    missing = SMALL_SEGMENTS_SHARE * memory_bytes - sum(s["total_size"] for s in plain if s["allocated_size"])
+    _apply(_with_expandable(settings, False))
+    try:
+        with suppress(torch.cuda.OutOfMemoryError):
+            count = int(missing // _SMALL_SEGMENT_BYTES)
+            [torch.empty(_SMALL_SEGMENT_BYTES, dtype=torch.uint8, device=device) for _ in range(count)]
+    finally:
+        _apply(settings)
 
 
 def busiest_gpu() -> torch.device:

@@ -8,11 +8,13 @@ import random
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from msgspec import structs
 
+from preflight.memory.budget import UNMEASURED_FRAGMENTATION
 from preflight.memory.curve import Curve
 from preflight.memory.shape import Shape
 from preflight.probing import ranks
@@ -21,7 +23,9 @@ from preflight.probing.prober import Prober
 
 STEPS = 12
 FIRST_FILL, LAST_FILL = 0.42, 0.56  # batches a little larger than every cached segment are the worst case
-LONG_RUN_FACTOR = 1.2  # a long run meets worse orders than these few steps; docs/bound.md has the runs behind it
+# A few steps can be lucky, so the largest tensor counts too: its segments are the ones that small tensors keep alive.
+# docs/benchmarks.md has the runs at rising fill behind these.
+LEAST_SHARE, WASTE_WEIGHT, LARGEST_TENSOR_WEIGHT = 0.15, 0.6, 1.5
 _MOST_EVENTS = 2_000_000
 
 
@@ -32,32 +36,42 @@ def measure_fragmentation(prober: Prober, curve: Curve) -> float:
     sizes = sorted({(run.shape.seconds, run.shape.tokens) for run in curve.measurements if run.shape.cuts > 1})
     sizes = sizes or [(run.shape.seconds, run.shape.tokens) for run in curve.measurements]
     most_cuts, device = curve.probed.max_cuts, prober.meter.device
-    is_default, generator, worst = allocator_in_use(device) == "default", random.Random(0), 1.0
+    is_default, generator, waste, largest = allocator_in_use(device) == "default", random.Random(0), 0.0, 0.0
     for step in range(STEPS):
         seconds, tokens = generator.choice(sizes)
         fill = FIRST_FILL + (LAST_FILL - FIRST_FILL) * step / (STEPS - 1)
         cuts = int(curve.capacity(seconds, tokens, curve.resident_bytes + fill * room_bytes))
         shape = Shape(min(max(cuts, 1), most_cuts), seconds, tokens)
-        with _recording(device) as needs:
+        with _recording(device) as trace:
             result = prober.run(shape)
         prober.raise_failure(result)
         peak = result.measurement.peak_bytes if result.ok else float(curve.mean_bytes(*structs.astuple(shape)))
         if is_default:  # another rank may have expandable segments
             tensors = max(peak - curve.resident_bytes, FIRST_FILL * room_bytes / 2)
-            worst = max(worst, (max(needs, default=0) - curve.resident_bytes) / tensors)
-    return min(1 - 1 / (max(ranks.gather(worst)) * LONG_RUN_FACTOR), 0.9)
+            waste = max(waste, 1 - tensors / max(trace.needed_bytes - curve.resident_bytes, 1))
+            largest = max(largest, trace.largest_tensor_bytes / tensors)
+    by_largest = min(LEAST_SHARE + LARGEST_TENSOR_WEIGHT * largest, UNMEASURED_FRAGMENTATION)
+    return max(ranks.gather(max(LEAST_SHARE + WASTE_WEIGHT * waste, by_largest)))
+
+
+@dataclass
+class _Trace:
+    needed_bytes: int = 0
+    largest_tensor_bytes: int = 0
 
 
 @contextmanager
-def _recording(device: torch.device) -> Iterator[list[int]]:
-    """The list is filled after the block."""
+def _recording(device: torch.device) -> Iterator[_Trace]:
+    """The trace is filled after the block."""
     memory = torch.cuda.memory
     segments = [segment for segment in torch.cuda.memory_snapshot() if segment["device"] == device.index]
-    needs: list[int] = []
+    trace = _Trace()
     memory._record_memory_history(True, record_context=False, trace_alloc_max_entries=_MOST_EVENTS)  # type: ignore[arg-type]
     try:
-        yield needs
-        needs += needed_bytes(segments, memory._snapshot()["device_traces"][device.index])
+        yield trace
+        events = memory._snapshot()["device_traces"][device.index]
+        trace.needed_bytes = max(needed_bytes(segments, events), default=0)
+        trace.largest_tensor_bytes = max((event["size"] for event in events if event["action"] == "alloc"), default=0)
     finally:
         memory._record_memory_history(False)  # type: ignore[arg-type]
 

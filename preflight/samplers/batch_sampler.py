@@ -24,7 +24,7 @@ from preflight.planning.plan import Plan
 from preflight.probing import ranks
 from preflight.samplers import prefetch
 from preflight.samplers.batching import STARTS_OVER, Buckets, same_for_all_ranks
-from preflight.samplers.matching import capacity_here
+from preflight.samplers.matching import before_epoch, capacity_here
 
 logger = logging.getLogger("preflight")
 
@@ -63,6 +63,7 @@ class PlanBatchSampler:
         if not 0 <= self.rank < self.world_size:
             raise InputError(f"rank is {self.rank} and world_size {self.world_size}, expected 0 <= rank < world_size.")
         sharing = max(self.world_size, ranks.world_size(), plan.budget.world_size)
+        self._budget = plan.budget
         capacity = capacity_here(plan, sharing, None, self.world_size)
         budget = structs.replace(capacity.budget, usable_bytes=capacity.budget.usable_bytes - reserved_bytes)
         placement = Placement(plan, replace(capacity, budget=budget))
@@ -94,6 +95,7 @@ class PlanBatchSampler:
         return math.ceil(np.ceil(counts / self.sizes).sum() / self.world_size)
 
     def __iter__(self) -> Iterator[list[int]]:
+        before_epoch(self._budget)
         return _Pass(self)
 
     def set_epoch(self, epoch: int) -> None:

@@ -24,7 +24,7 @@ from preflight.probing import ranks
 from preflight.samplers import prefetch, reading
 from preflight.samplers.batching import STARTS_OVER
 from preflight.samplers.epoch import Epoch, Layout, Position, Seeds, duplicate
-from preflight.samplers.matching import capacity_here
+from preflight.samplers.matching import before_epoch, capacity_here
 
 logger = logging.getLogger("preflight")
 
@@ -99,6 +99,7 @@ class PlanSampler(DynamicBucketingSampler):
         return max(round(min(planned, self._max_batch_seconds or planned)), 1)
 
     def __iter__(self) -> PlanSampler:
+        before_epoch(self.plan.budget)
         has_ended = self._loaded_is_over or (self._running is not None and self._running.is_over)
         if has_ended:
             self._loaded, self._loaded_is_over, self._passes = None, False, self._passes + 1

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from builders import shape_of
 from cuda_jobs import MEMORY, OFF, Job, cuts, is_expandable, make_plan, train
 from msgspec import structs
 
@@ -160,3 +161,19 @@ def test_an_oom_with_much_unused_is_not_blamed_on_the_tensors(fresh, plans):
     assert after.confirmed and after.profile.ooms > before.profile.ooms
     assert after.profile.device.fragmentation > before.profile.device.fragmentation
     assert not after.profile.train.failures and after.profile.train.noise < 0.01
+
+
+def gradients_among_activations(path):
+    job, sampler = Job(), preflight.Plan.from_file(path).sampler(cuts())
+    for _ in range(2):
+        job.step(shape_of(next(iter(sampler))))
+    job.model(torch.randn(20, 1, 80_000, device="cuda")).mean().backward()
+    plain = [segment for segment in torch.cuda.memory_snapshot() if not segment["is_expandable"]]
+    large = [tensor.grad for tensor in job.model.parameters() if tensor.nbytes > 1 << 20]
+    apart = [any(0 <= t.data_ptr() - s["address"] < s["total_size"] for s in plain) for t in large]
+    return sum(apart) / len(apart), sum(segment["total_size"] for segment in plain) / MEMORY, is_expandable()
+
+
+def test_a_sampler_keeps_gradients_apart_from_activations(fresh, plans):
+    share_apart, share_of_gpu, expandable = fresh(gradients_among_activations, plans["expandable_segments"])
+    assert share_apart > 0.9 and 0.09 < share_of_gpu <= 0.11 and expandable
