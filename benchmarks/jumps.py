@@ -1,4 +1,4 @@
-"""Random memory laws that jump with cuts, seconds and tokens: does a confirmed plan ever make a batch that is too large?
+"""Random memory laws that jump with cuts, seconds and tokens: can a confirmed plan make a batch that is too large?
 
     python -m benchmarks.jumps [--laws 1000] [--first 0]
 

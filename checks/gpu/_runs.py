@@ -20,6 +20,12 @@ def models(arguments, built_in):
     return [model for model in found if arguments.only in model[0]]
 
 
+def is_emulated():
+    import torch
+
+    return "Paper GPU" in torch.cuda.get_device_name()
+
+
 def card_bytes(arguments, model, gibibytes):
     return gibibytes * GiB if arguments.device != "cpu" else (48 << 20 if not model[1] else 900 << 20)
 

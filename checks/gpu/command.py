@@ -1,12 +1,13 @@
 """``preflight scan MANIFEST --gpu 0`` exactly as typed, while another process holds most of the card; then training
 under its plan."""
 
-import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
 
+import preflight
 from checks.gpu import _runs
 
 HOLD = """
@@ -23,14 +24,16 @@ def check(arguments):
         subprocess.Popen([sys.executable, "-c", HOLD], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder,
     ):
         holder.stdout.readline()
+        pid = holder.pid
+        if _runs.is_emulated():  # there, processes do not see each other
+            os.environ["PAPER_GPU_OTHERS_GIB"], pid = "10", 4194000
         path, start = f"{folder}/plan.json", time.monotonic()
+        model = arguments.model or "conformer-medium"
         scan = [sys.executable, "-m", "preflight", "scan", arguments.manifest, "--gpu", "0", "--save-plan", path]
-        subprocess.run(scan, check=True)
-        seconds = time.monotonic() - start
-        with open(path) as file:
-            plan = json.load(file)["plan"]
+        subprocess.run(scan + ["--model", model] * bool(arguments.model), check=True)
+        seconds, plan = time.monotonic() - start, preflight.Plan.from_file(path)
         arguments.tokenizer = None
-        run = _runs.in_fresh_process(_runs.train_under, arguments, ("conformer-medium", []), path, 300)
-    profile = plan["profile"]
-    assert plan["confirmed"] and holder.pid in [held["pid"] for held in plan["budget"]["holders"]], profile["device"]
-    return {"scan_seconds": round(seconds), "probe_steps": profile["steps"], "probe_ooms": profile["ooms"], **run}
+        run = _runs.in_fresh_process(_runs.train_under, arguments, (model, []), path, arguments.steps or 300)
+    profile = plan.profile
+    assert plan.confirmed and pid in [held.pid for held in plan.budget.holders], profile.device
+    return {"scan_seconds": round(seconds), "probe_steps": profile.steps, "probe_ooms": profile.ooms, **run}

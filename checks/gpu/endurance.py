@@ -1,6 +1,4 @@
-"""1,000 training steps under a confirmed plan, at caps of 16 and 40 GiB. Needs 60 GiB free."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""1,000 training steps under a confirmed plan, at caps of 16 and 40 GiB. Needs a GPU of 40 GiB."""
 
 from checks.gpu import _runs
 
@@ -13,9 +11,8 @@ def plan_and_train(arguments, model, gibibytes):
 
 
 def check(arguments):
-    results = {}
-    for model in _runs.models(arguments, "conformer-small"):
-        with ThreadPoolExecutor() as pool:
-            runs = {size: pool.submit(plan_and_train, arguments, model, size) for size in (16, 40)}
-        results |= {f"{model[0]} {size} GiB": future.result() for size, future in runs.items()}
-    return results
+    return {
+        f"{model[0]} {size} GiB": plan_and_train(arguments, model, size)
+        for model in _runs.models(arguments, "conformer-small")
+        for size in (16, 40)
+    }

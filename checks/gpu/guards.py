@@ -1,43 +1,14 @@
-"""The CUDA paths that the CPU tests cannot reach: swallowed OOMs, ceilings, restored state, the cap and NCCL."""
+"""The CUDA paths that need a real GPU, and so are not in tests/cuda: a kernel's index ceiling, and NCCL."""
 
-import contextlib
-import copy
 import tempfile
 
 import torch
 import torch.distributed as dist
 
 import preflight
+from checks.gpu import _runs
 from preflight.probing import ranks
 from preflight.probing.conformer import ConformerTrainer
-
-
-def leaves_no_trace(corpus):
-    trainer = ConformerTrainer("conformer-tiny", "cuda:0")
-    trainer.train_on(*trainer.made_up_batch(preflight.Shape(2, 3.0, 10)))
-
-    def state():
-        parts = trainer.model.state_dict(), trainer.optimizer.state_dict()["state"], torch.cuda.get_rng_state()
-        return copy.deepcopy((*parts, trainer.scaler.get_scale()))
-
-    before = state()
-    plan = preflight.run(corpus, trainer.workload(), "cuda:0", "3GiB", dev=corpus, progress=False)
-    torch.testing.assert_close(state(), before, rtol=0, atol=0)
-    torch.empty(4 << 30, dtype=torch.uint8, device="cuda")  # the cap is lifted
-    return {"confirmed": plan.confirmed, "steps": plan.profile.steps, "ooms": plan.profile.ooms}
-
-
-def sees_swallowed_oom(corpus):
-    def step(shape):
-        torch.empty(int(shape.cuts * shape.seconds * 2**20), dtype=torch.uint8, device="cuda")
-        if shape.cuts * shape.seconds > 1000:
-            with contextlib.suppress(Exception):
-                torch.empty(8 << 30, dtype=torch.uint8, device="cuda")
-
-    plan = preflight.run(corpus, preflight.Workload(step), "cuda:0", "3GiB", progress=False)
-    largest = max(shape.cuts * shape.seconds for shape in plan.corners)
-    assert largest <= 1000 or not plan.confirmed, largest
-    return {"confirmed": plan.confirmed, "largest": largest, "steps": plan.profile.steps, "ooms": plan.profile.ooms}
 
 
 def finds_index_ceiling(corpus):
@@ -55,7 +26,8 @@ def finds_index_ceiling(corpus):
 def works_under_nccl(corpus):
     """One card allows a group of one rank only, so this measures that group's memory and not a larger one's."""
     before = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
-    dist.init_process_group("nccl", f"file://{tempfile.mkdtemp()}/store", world_size=1, rank=0)
+    backend = "gloo" if _runs.is_emulated() else "nccl"
+    dist.init_process_group(backend, f"file://{tempfile.mkdtemp()}/store", world_size=1, rank=0)
     trainer = ConformerTrainer("conformer-tiny", "cuda:0")
     model = torch.nn.parallel.DistributedDataParallel(trainer.model, find_unused_parameters=True)
 
@@ -72,13 +44,13 @@ def works_under_nccl(corpus):
     taken = before - torch.cuda.mem_get_info()[0] - torch.cuda.memory_reserved()
     dist.destroy_process_group()
     assert plan.profile.model.buckets_measured
-    return {"confirmed": plan.confirmed, "outside_allocator_mib": taken >> 20}
+    return {"backend": backend, "confirmed": plan.confirmed, "outside_allocator_mib": taken >> 20}
 
 
 def check(arguments):
     corpus = preflight.scan(arguments.manifest)
     results = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
-    for guard in (leaves_no_trace, sees_swallowed_oom, finds_index_ceiling, works_under_nccl):
+    for guard in (finds_index_ceiling, works_under_nccl):
         try:
             results[guard.__name__] = guard(corpus)
         except Exception as error:
