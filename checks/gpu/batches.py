@@ -7,7 +7,9 @@ from checks.gpu import _runs
 
 
 def check(arguments):
-    manifest = corpora.cached(tempfile.mkdtemp(), 2000 if arguments.device == "cpu" or _runs.is_emulated() else 200_000, seed=1)
+    manifest = corpora.cached(
+        tempfile.mkdtemp(), 2000 if arguments.device == "cpu" or _runs.is_emulated() else 200_000, seed=1
+    )
     return {
         model[0]: _runs.in_fresh_process(
             batches.compare,

@@ -70,9 +70,9 @@ def test_confirming_again_runs_everything_again_and_changes_nothing():
 def test_few_runs_cost_little_audio():
     corpus = preflight.scan(cut_set(spoken(heavy_tailed(20_000))))
     free, limited, few = (
-        preflight.plan(corpus, structs.replace(COST.profile(), planned_runs=runs)) for runs in (1000, 56, 12)
+        preflight.plan(corpus, structs.replace(COST.profile(), planned_runs=runs)) for runs in (1000, 32, 12)
     )
-    assert len(few.buckets) <= 9 < len(limited.buckets) <= 42 < len(free.buckets)
+    assert len(few.buckets) <= 9 < len(limited.buckets) <= 24 < len(free.buckets)
     assert limited.forecast.audio_per_step_seconds > 0.98 * free.forecast.audio_per_step_seconds
 
 
