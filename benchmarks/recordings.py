@@ -49,7 +49,7 @@ class Steps:
 
     def __init__(self):
         self.peaks, self.seconds, self.rows = [], [], {}
-        self._ooms = torch.cuda.memory_stats()["num_ooms"]
+        self._before = torch.cuda.memory_stats()
         torch.cuda.reset_peak_memory_stats()
 
     def after_step(self, epoch, rows, seconds):
@@ -64,7 +64,7 @@ class Steps:
             "peaks": self.peaks,
             "seconds": self.seconds,
             "rows": self.rows,
-            "ooms": torch.cuda.memory_stats()["num_ooms"] - self._ooms,
+            **{key: torch.cuda.memory_stats()[key] - self._before[key] for key in ("num_ooms", "num_alloc_retries")},
             "room": free + torch.cuda.memory_reserved(),  # the GPU without the CUDA context
         }
 
@@ -79,7 +79,8 @@ def summary(records, plan, cuts):
     figures = {
         "epochs": len(served),
         "steps": len(peaks),
-        "OOMs": sum(record["ooms"] for record in records),
+        "OOMs": sum(record["num_ooms"] for record in records),
+        "allocator retries": sum(record["num_alloc_retries"] for record in records),
         "cuts missed": sum(cuts - len(set(rows)) for rows in served.values()),
         "cuts twice": sum(len(rows) - len(set(rows)) for rows in served.values()),
         "audio a step": f"{statistics.mean(s for record in records for s in record['seconds']):,.0f} s",

@@ -32,13 +32,14 @@ from preflight.probing.cpu_meter import CpuMeter
 from preflight.probing.cuda_meter import CudaMeter
 from preflight.probing.meter import DeviceName, Meter, resolve_device
 from preflight.probing.snapshot import Snapshot
-from preflight.probing.workload import Workload
+from preflight.probing.workload import PaddingTest, Workload
 from preflight.progress import ProgressBar
 from preflight.units import parse_bytes
 
 logger = logging.getLogger("preflight")
 
 COLD_FRAGMENTATION = 0.25
+PADDING_TOLERANCE = 0.01
 MAX_WARM_UP_STEPS = 40  # a gradient scaler skips the optimizer until its scale has come down
 Status = Literal["ok", "oom", "ceiling", "error"]
 _SEVERITY = ("ok", "oom", "ceiling", "error")
@@ -113,6 +114,7 @@ class Prober:
         self.notes: list[Note] = []
         self._snapshot, self._bar, self._wants_expandable = snapshot, bar, wants_expandable
         self._calls_per_step = 1
+        self._lowest_peaks: dict[bool, int] = {}  # of training, and of validation
         self._small: Shape | None = None  # the first shape that ran
         self._optimizer_calls: list[int] = []  # the calls in which an optimizer stepped
         self._searched: set[bool] = set()  # whether training, and validation, were watched for unlisted modules
@@ -225,6 +227,8 @@ class Prober:
         self.runs, self.ooms = self.runs + 1, self.ooms + (status == "oom")
         if status == "ok" and self._small is None:
             self._small = measurement.shape
+        if status == "ok" and isinstance(batches, PaddingTest) and batches.padding_is_free is None:
+            self._test_padding(batches, shape, measurement.peak_bytes, validation)
         wanted = [result[3] for result in results if result[0] == "oom"]
         logger.debug(
             "%s %s: %s, %d bytes", "validation" if validation else "train", shape, status, measurement.peak_bytes
@@ -232,6 +236,14 @@ class Prober:
         error = own.error if own.status == status else PreflightError(f"Rank {rank} failed on {shape} with {cause}")
         wanted_bytes = None if None in wanted else max(filter(None, wanted), default=None)
         return StepResult(status, measurement, error, wanted_bytes, validation)
+
+    def _test_padding(self, batches: PaddingTest, shape: Shape, peak_bytes: int, validation: bool) -> None:
+        """Once a batch shows clearly above the fixed cost, run one of its shape that is mostly padding."""
+        floor = self._lowest_peaks[validation] = min(self._lowest_peaks.get(validation, peak_bytes), peak_bytes)
+        if peak_bytes > 1.25 * floor and (load := batches.mostly_padding(shape)) is not None:
+            own = self._run_here(shape, load, validation)
+            lowest = min(ranks.gather(own.measurement.peak_bytes if own.ok else 0))
+            batches.padding_is_free = peak_bytes - lowest > PADDING_TOLERANCE * (peak_bytes - floor)
 
     def _padded(self, shape: Shape) -> Shape:
         """Recorded as padded, so that no fit can credit a short cut with costing less."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.tokenizers import TokenizerLike
@@ -28,6 +28,16 @@ class Batches(Protocol):
 
     def load(self, shape: Shape, shortened: bool) -> Sequence[object]:
         """Batches that between them hold the worst case, as long or as short as augmentation makes them."""
+
+
+@runtime_checkable
+class PaddingTest(Protocol):
+    """Batches that need fewer steps once it is known that padding costs as much as audio and text do."""
+
+    padding_is_free: bool | None  # None until it has been tested
+
+    def mostly_padding(self, shape: Shape) -> Callable[[], Sequence[object]] | None:
+        """What loads a batch of this shape whose other rows are short; None if the data cannot make one."""
 
 
 @dataclass(frozen=True)

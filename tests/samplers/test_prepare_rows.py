@@ -70,6 +70,18 @@ def test_a_length_drawn_from_a_range_is_measured_at_its_top():
     assert corpus.seconds == pytest.approx([seconds for seconds, _ in loops.sizes(150)], rel=0.01)
 
 
+@pytest.mark.parametrize("cost", [{"per_sample": 600, "per_token": 0}, {"per_sample": 20, "per_token": 300_000}])
+def test_a_model_that_pays_nothing_for_padding_is_measured_on_full_rows(cost):
+    class Packed(Model):
+        def bytes_for(self, batch):
+            own = [rows[number] for number in batch["ids"]]
+            return sum(self.per_sample * len(row["audio"]) + self.per_token * len(row["text"]) for row in own)
+
+    model, rows = Packed(**cost), loops.rows(400)
+    loader = prepared(plain(rows, shuffle=True), training(model))
+    assert 0.8 < max(fills(model, [batch for _ in range(10) for batch in loader], loader)) <= 1
+
+
 def test_a_second_text_counts_though_nobody_named_it():
     rows = [row | {"translation": sentence(90 if row["id"] % 23 == 0 else 5) + " a"} for row in ROWS]
 
@@ -96,7 +108,7 @@ def test_a_collator_that_crops_to_the_shortest_row_is_not_measured_on_a_short_on
 @settings(max_examples=40)
 @given(st.integers(0, 10**6), st.integers(1, 9), st.floats(0.6, 5), st.integers(2, 90), st.floats(0, 1))
 def test_no_real_batch_is_worse_than_those_that_are_run(seed, cuts, seconds, tokens, weight):
-    """Whether audio and text are padded apart, or joined into one sequence."""
+    """Whether audio and text are padded apart, joined into one sequence, or not padded at all."""
     rows = loops.rows(60, seed)
     corpus, _ = scan_rows(plain(rows), Tokenizer(), None, progress=False)
     within = np.flatnonzero((corpus.seconds <= seconds) & (corpus.tokens <= tokens))
@@ -109,6 +121,7 @@ def test_no_real_batch_is_worse_than_those_that_are_run(seed, cuts, seconds, tok
         joined = weight * corpus.seconds * 12 + (1 - weight) * corpus.tokens
         assert set(itertools.chain(*groups)) <= set(within)
         assert max(joined[group].max() for group in groups) == pytest.approx(joined[within].max())
+        assert max(joined[group].mean() for group in groups) >= 0.98 * joined[within].max()
         apart = [(corpus.seconds[group].max(), corpus.tokens[group].max()) for group in groups]
         assert cuts == 1 or (corpus.seconds[within].max(), corpus.tokens[within].max()) in apart
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import filterfalse
 from typing import Any, Protocol
@@ -13,7 +13,7 @@ from preflight.corpus.corpus import Corpus
 from preflight.memory.shape import Shape
 from preflight.samplers.prepare.contents import size_of
 
-NEARLY_LONGEST = 0.98
+NEARLY = 0.98
 RUNNERS_UP = 12  # wordy rows in each batch, in case the model's tokens rank them otherwise than the scan's
 
 
@@ -54,6 +54,7 @@ class WorstBatches:
 
     A batch holds every row that no other row within the shape beats in both seconds and tokens. So it is the worst
     whether audio and text are padded apart or joined into one sequence. Copies of the longest fill it up.
+    Unless padding is known to cost as much as real rows, each of the largest rows also gets a batch of its copies.
 
     :param other_texts: the length of each further text of each row; the longest of each joins the batch too.
     """
@@ -62,6 +63,7 @@ class WorstBatches:
         self._index, self._maker, self._other_texts = index, maker, other_texts
         self._seconds, self._tokens = index.corpus.seconds, index.corpus.tokens
         self.last_ids: list[str] = []
+        self.padding_is_free: bool | None = None
 
     def nearest(self, shape: Shape) -> Shape:
         front = self._front(shape)
@@ -72,6 +74,14 @@ class WorstBatches:
         groups = self._groups(shape)
         self.last_ids = self._index.corpus.ids.take(list(dict.fromkeys(groups[0]))[:3])
         return [self._maker.batch(rows, shortened) for rows in groups]
+
+    def mostly_padding(self, shape: Shape) -> Callable[[], list[Any]] | None:
+        front, short = self._front(shape), self._front(Shape(2, shape.seconds / 2, shape.tokens // 2))[-1]
+        padding = [*front, *self._longest_other_texts(shape)]
+        is_short = self._seconds[short] <= 0.6 * self._seconds[front[-1]]
+        if shape.cuts < 2 * len(padding) or not is_short or self._tokens[short] > 0.6 * self._tokens[front[0]]:
+            return None
+        return lambda: [self._maker.batch(padding + [short] * (shape.cuts - len(padding)), False)]
 
     def _front(self, shape: Shape) -> list[int]:
         """Tokens fall and seconds rise along it."""
@@ -98,7 +108,7 @@ class WorstBatches:
     def _groups(self, shape: Shape) -> list[list[int]]:
         front, size = self._front(shape), shape.cuts
         longest, wordiest = front[-1], front[0]
-        filler = next(row for row in front if self._seconds[row] >= NEARLY_LONGEST * self._seconds[longest])
+        filler = next(row for row in front if self._seconds[row] >= NEARLY * self._seconds[longest])
         padding = list(dict.fromkeys([longest, wordiest, *self._longest_other_texts(shape)]))
         members = list(dict.fromkeys([*padding, *front]))
         if len(members) > size:
@@ -109,7 +119,16 @@ class WorstBatches:
             wordy = self._candidates(shape)[: min(RUNNERS_UP, size // 4)].tolist() * (not self._crops_to_shortest)
             members = list(dict.fromkeys([*members, *filterfalse(self._maker.is_skipped, wordy)]))[:size]
         groups = [members[start : start + size] for start in range(0, len(members), size)]
-        return [group + [filler] * (size - len(group)) for group in groups]
+        groups = [group + [filler] * (size - len(group)) for group in groups]
+        if self.padding_is_free is not False:
+            for row in reversed(self._hull(front)):
+                if not any(self._holds_as_much(group, row) for group in groups):
+                    groups.append([row] * size)
+        return groups
+
+    def _holds_as_much(self, group: list[int], row: int) -> bool:
+        """As a batch of copies of the row, without counting padding."""
+        return all(sizes[group].mean() >= NEARLY * sizes[row] for sizes in (self._seconds, self._tokens))
 
     def _longest_other_texts(self, shape: Shape) -> list[int]:
         if not self._other_texts:
