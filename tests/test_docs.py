@@ -1,15 +1,10 @@
 """The code in the docs runs, and what they name exists. The pages on fixing and the Trainer have tests of their own."""
 
 import re
-import shlex
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
-from builders import cut_dict, sentence, spoken, write
-
-import preflight
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -35,29 +30,6 @@ def test_python_blocks_run(checkout, page):
     for code in blocks(page, "python"):
         exec(code, scope)
     assert scope["plan"].confirmed
-
-
-def test_the_readmes_three_commands_take_the_tamil_case_to_safe_settings(cli, checkout):
-    """Long cuts with word times, short cuts, and one whose text is far too short."""
-    cuts = spoken(np.random.default_rng(0).uniform(0.5, 12, 300).round(2))
-    long = cut_dict("long", 150.0, sentence(2000))
-    words = long["supervisions"][0]["text"].split()
-    step = 150 / len(words)
-    long["supervisions"][0]["alignment"] = {
-        "word": [[word, n * step, 0.8 * step, None] for n, word in enumerate(words)]
-    }
-    write(checkout / "cuts.jsonl.gz", [*cuts, long, cut_dict("sent_97", 162.26, " ".join(["வணக்கம்"] * 18))])
-    (checkout / "my_model.py").write_text(blocks("docs/models.md", "python")[0])
-    (commands,) = (block for block in blocks("README.md", "sh") if "preflight fix" in block)
-    outputs = []
-    for command in commands.strip().split("\n"):
-        result = cli(*shlex.split(command.replace("--gpu 0", "--cpu --memory 20MiB"))[1:])
-        assert result.exit_code == 0, result.output
-        outputs.append(result.words)
-    assert len(outputs) == 3 and "sent_97" in outputs[0] and "cannot fit even alone" in outputs[0]
-    assert "Confirmed plan" in outputs[2] and "Keeps every cut" in outputs[2] and "--max-duration" in outputs[2]
-    assert list(preflight.scan("fixed.set-aside.jsonl.gz").ids) == ["sent_97"]
-    assert preflight.scan("fixed.jsonl.gz").words.sum() == preflight.scan("cuts.jsonl.gz").words.sum() - 18
 
 
 def test_the_notebook_runs(checkout, monkeypatch):

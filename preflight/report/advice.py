@@ -11,6 +11,7 @@ from functools import cached_property
 
 from msgspec import structs
 
+from preflight.notes import Note
 from preflight.planning.plan import Plan
 from preflight.report import left_out, paste, poor_flags, reasons, stock, wording
 from preflight.report.invocation import Invocation
@@ -91,8 +92,10 @@ class Advice:
 
     def notes(self) -> list[str]:
         """Worth knowing, and not a step."""
-        notes = map(reasons.note_text, (*self.plan.profile.notes, *self.plan.notes))
-        return [self.validation_sentence(), *notes]
+        notes = [*self.plan.profile.notes, *self.plan.notes]
+        if self.reads_cuts and self.ranked[0].name != "sampler" and (fault := stock.checkpoint_fault_of(self.plan)):
+            notes.append(Note(f"checkpoint_{fault}"))  # it can save, but not resume in the middle of an epoch
+        return [self.validation_sentence(), *map(reasons.note_text, notes)]
 
     def validation_sentence(self) -> str:
         return wording.validation_sentence(self.plan, self.noun)
@@ -138,7 +141,7 @@ class Advice:
 
     @cached_property
     def cannot_checkpoint(self) -> bool:
-        return self.reads_cuts and stock.cannot_checkpoint(self.plan)
+        return self.reads_cuts and stock.checkpoint_fault_of(self.plan) in ("not_indexed", "sampler_kind")
 
     def allocator_steps(self) -> list[Step]:
         """Every option that runs without preflight starts with these."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from preflight.corpus.lhotse_internals import checkpoint_fault
+from preflight.corpus.lhotse_internals import CheckpointFault, checkpoint_fault
 from preflight.memory.budget import Budget
 from preflight.memory.profile import Profile
 from preflight.planning.keep import KeepRule
@@ -56,12 +56,12 @@ class StockRun:
         return " (safe for CutSet.mux with seed 0)" if self.is_mix else " (safe for this order of the manifest)"
 
 
-def cannot_checkpoint(plan: Plan) -> bool:
+def checkpoint_fault_of(plan: Plan) -> CheckpointFault | None:
+    """A script that preflight has not read is taken to save its sampler."""
     loaders = plan.profile.model.loaders
     if plan.corpus is None or (loaders.from_script and not loaders.saves_sampler):
-        return False
-    fault = checkpoint_fault([source.name for source in plan.corpus.sources], loaders.sampler)
-    return fault in ("not_indexed", "sampler_kind")
+        return None
+    return checkpoint_fault([source.name for source in plan.corpus.sources], loaders.sampler, plan.budget.world_size)
 
 
 def allocator_steps(budget: Budget) -> list[Step]:

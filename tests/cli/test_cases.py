@@ -8,7 +8,7 @@ import pytest
 import torch
 from builders import Cost, MiB, cut_dict, cut_set, indexed, sentence, spoken, write
 from lhotse.dataset import DynamicBucketingSampler
-from pasting import first_lines
+from pasting import first_lines, follow, recommended
 
 import preflight
 from preflight.memory.profile import Device, Holder
@@ -57,6 +57,29 @@ def test_tamil_check_says_that_max_duration_is_no_bound_and_that_resuming_restor
     assert result.exit_code == 1 and "It is sent_97" in words and "max_duration 150 does not bound this batch" in words
     assert "--max-duration 100 has no effect" in words and "restores max_duration 150" in words
     assert re.search(r"from the start of an epoch.* --max-duration \d+", words)
+
+
+def test_tamil_the_printed_commands_keep_long_and_short_cuts_with_every_word(cli, tmp_path, monkeypatch):
+    """Long cuts with word times, short cuts, and one whose text is far too short."""
+    monkeypatch.chdir(tmp_path)
+    cuts, long = (
+        spoken(np.random.default_rng(0).uniform(0.5, 12, 300).round(2)),
+        cut_dict("long", 150.0, sentence(2000)),
+    )
+    words = long["supervisions"][0]["text"].split()
+    step = 150 / len(words)
+    long["supervisions"][0]["alignment"] = {
+        "word": [[word, n * step, 0.8 * step, None] for n, word in enumerate(words)]
+    }
+    write(tmp_path / "cuts.jsonl.gz", [*cuts, long, cut_dict("sent_97", 162.26, " ".join(["வணக்கம்"] * 18))])
+    Cost().profile(32 * MiB).to_file("profile.json")
+    before = recommended(cli, "scan", "cuts.jsonl.gz", "--profile", "profile.json", "--save-plan", "plan.json")
+    assert before["causes"][0] == "sent_97 is 162.3 s long but has only 18 words. It does not fit even alone."
+    follow([before["left_out"]["remedy"]], cli)
+    after = recommended(cli, "scan", "cuts_fixed.jsonl.gz", "--profile", "profile.json")
+    assert after["left_out"]["summary"] == "This keeps every cut."
+    assert list(preflight.scan("cuts_fixed.set-aside.jsonl.gz").ids) == ["sent_97"]
+    assert preflight.scan("cuts_fixed.jsonl.gz").words.sum() == preflight.scan("cuts.jsonl.gz").words.sum() - 18
 
 
 def test_tamil_explain(cli, tamil):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from preflight.report.recommendation import Edit
 
-OOM_CHECK = "scan_pessimistic_batches_for_oom"
+OOM_CHECKS = ("scan_pessimistic_batches_for_oom", "preflight.icefall.check", "preflight.icefall.sampler")
 STATE = "sampler_state_dict"
 NEARBY = ["zipformer/train.py", "*/train.py", "ASR/zipformer/train.py", "ASR/*/train.py", "../zipformer/train.py"]
 NEARBY += ["../../zipformer/train.py", "egs/librispeech/ASR/zipformer/train.py", "egs/*/*/zipformer/train.py"]
@@ -82,9 +82,9 @@ class Script:
         return self._place(node, code=re.sub(rf"\b{STATE}\b(?!=)", "None", ast.unparse(node)))
 
     def oom_check(self) -> Place | None:
-        """icefall's own check or, where there is none, the gap after the last loader is made."""
+        """The check that runs before training or, where there is none, the gap after the last loader is made."""
         for node in self._run:
-            if any(ast.unparse(call.func) == OOM_CHECK for call in _calls(node)):
+            if any(ast.unparse(call.func) in OOM_CHECKS for call in _calls(node)):
                 return self._place(node)
         loaders = [node for node in map(self._assignment, ("train_dl", "valid_dl")) if node]
         last = max(loaders, key=lambda node: node.lineno, default=None)

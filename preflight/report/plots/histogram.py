@@ -71,6 +71,7 @@ def histogram(
 
     heights = {name: _totals(corpora[name], *columns[name], bins, by) for name in corpora}
     floor = min(totals[totals > 0].min(initial=np.inf) for totals in heights.values()) / 3
+    floor = min(floor, 1 / 3) if by == "cuts" else floor
     for number, (name, totals) in enumerate(heights.items()):
         label = as_label(name) or None
         ax.stairs(
@@ -84,7 +85,9 @@ def histogram(
             zorder=1 + (number > 0),
         )
     name, first = next(iter(corpora.items()))
-    lost = _totals(first, columns[name][0], left_out(first, plan, limits)[0] & columns[name][1], bins, by)
+    gone = np.flatnonzero(left_out(first, plan, limits)[0] & columns[name][1])
+    weights = first.seconds[gone] / 3600 if by == "hours" else None
+    lost = np.bincount(bins.of(columns[name][0][gone]), weights, bins.count)
     if (mostly := lost > heights[name] / 2).any():  # a part of a bar would look far too large on a log scale
         totals = np.where(mostly, heights[name], floor)
         ax.stairs(totals, bins.edges, baseline=floor, color=RED, label="mostly left out", fill=True, zorder=1.5)
