@@ -25,11 +25,8 @@ import numpy as np
 from benchmarks import corpora
 
 ROOT = Path(__file__).resolve().parents[1]
-SIX = ",".join(["{0}"] * 6)
-SMALL = [
-    *("--num-encoder-layers", SIX.format(1), "--feedforward-dim", SIX.format(64), "--encoder-dim", SIX.format(48)),
-    *("--encoder-unmasked-dim", SIX.format(32)),
-]
+SMALL = """--num-encoder-layers 1 --downsampling-factor 1 --num-heads 2 --cnn-module-kernel 15 --feedforward-dim 64
+--encoder-dim 48 --encoder-unmasked-dim 32""".split()
 LOAD = """
 import sys, preflight
 from preflight.integrations.icefall.recipe import load_recipe
@@ -41,7 +38,7 @@ for step in (workload.train_step, workload.eval_step):
 TRAIN = """
 import os, runpy, sys
 from preflight.probing import cpu_meter
-cpu_meter.DEFAULT_BYTES = 320 << 20
+cpu_meter.DEFAULT_BYTES = 160 << 20
 del sys.argv[0]
 sys.path[0] = os.path.dirname(sys.argv[0])
 runpy.run_path(sys.argv[0], run_name="__main__")
@@ -50,6 +47,7 @@ TINY_WHISPER = """
 import sys, unittest.mock
 for name in ("deepspeed", "deepspeed.utils", "deepspeed.utils.zero_to_fp32", "numba"):
     sys.modules[name] = unittest.mock.MagicMock()
+sys.modules["deepspeed"].add_config_arguments = lambda parser: parser.set_defaults(deepspeed=False) or parser
 import torch, whisper
 def tiny(*given):
     model = whisper.model.Whisper(whisper.model.ModelDimensions(80, 1500, 16, 2, 1, 51865, 448, 16, 2, 1))
@@ -178,7 +176,7 @@ def make_audio(folder):
     folder.mkdir()
     cuts = []
     for cut in corpora.cuts(48, seed=3):
-        seconds, path = min(cut["duration"], 5.0), folder / f"{cut['id']}.wav"
+        seconds, path = min(cut["duration"], 3.0), folder / f"{cut['id']}.wav"
         soundfile.write(path, np.random.default_rng(len(cuts)).normal(0, 0.1, round(seconds * 16000)), 16000)
         made = Recording.from_file(path).to_cut()
         made.supervisions = [
@@ -214,7 +212,7 @@ def training(icefall, work, bpe):
         script = patched(icefall / f"egs/{recipe}/ASR/zipformer/train.py", work, diff)
         data = shutil.copytree(work / "fbank", script.parent / "fbank")
         flags = [*SMALL, "--bpe-model", bpe, "--manifest-dir", data, "--exp-dir", script.parent / "exp"]
-        flags += "--num-epochs 1 --enable-musan 0 --num-workers 1 --tensorboard 0 --max-duration 4".split()
+        flags += "--num-epochs 1 --enable-musan 0 --num-workers 1 --tensorboard 0 --max-duration 6".split()
         flags += "--save-every-n 2 --average-period 1 --keep-last-k 100 --num-buckets 4 --drop-last 0".split()
         flags += ["--full-libri", 0] if recipe == "librispeech" else ["--subset", "XS"]
         environment = {"PYTHONPATH": f"{icefall}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"}
@@ -237,6 +235,7 @@ def prepared(icefall, work, bpe):
     cuts = lhotse.CutSet.from_file(work / "fbank/gigaspeech_cuts_XS.jsonl.gz").to_eager()
     for name in ("aishell_cuts_train", "aishell_cuts_dev"):
         cuts.to_file(data / f"{name}.jsonl.gz")
+    cuts.drop_supervisions().to_file(data / "musan_cuts.jsonl.gz")
     for cut in cuts:
         cut.custom = {"kmeans": " ".join(str(n % 500) for n in range(round(50 * cut.duration)))}
     for name in ("train-clean-100", "dev-clean"):
@@ -270,7 +269,7 @@ def prepared(icefall, work, bpe):
     ssl_flags = [*SMALL, "--conv-feature-layers", "[(32,10,5)]+[(32,3,2)]*4+[(32,2,2)]*2", "--full-libri", 0]
     tts_flags = ["--decoder-dim", 16, "--nhead", 2, "--num-decoder-layers", 1, "--text-tokens", data / "symbols"]
     for place, changes, flags in (
-        ("aishell/ASR/whisper/train.py", {}, ["--enable-musan", 0, "--use-fp16", 0]),
+        ("aishell/ASR/whisper/train.py", {}, ["--use-fp16", 0]),
         ("librispeech/SSL/zipformer/pretrain.py", ssl, [*ssl_flags, "--min-keep-size", 16000]),
         ("wenetspeech4tts/TTS/valle/train.py", tts, tts_flags),
     ):

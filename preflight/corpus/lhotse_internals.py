@@ -225,12 +225,14 @@ def move_to(tree: Node, position: object) -> None:
 
 
 def address_of(cut: Cut) -> object:
-    """What :func:`cut_at` finds a cut of an indexed tree by."""
+    """What :func:`cuts_at` finds a cut of an indexed tree by."""
     return getattr(cut, "_graph_origin", None)
 
 
-def cut_at(tree: Node, address: object) -> Cut:
-    return tree[address]
+def cuts_at(tree: Node, addresses: Sequence[Any]) -> list[Cut]:
+    """They are read in the files' order, since going back in a gzipped one means inflating much of it again."""
+    found = {place: tree[addresses[place]] for place in sorted(range(len(addresses)), key=addresses.__getitem__)}
+    return [found[place] for place in range(len(addresses))]
 
 
 class _Rewinding:

@@ -163,9 +163,10 @@ class Epoch:
         try:
             with reading.global_generators_from(0):
                 lhotse_internals.move_to(self._source, bookmark["source"])
-                waiting = [[lhotse_internals.cut_at(self._source, at) for at in part] for part in bookmark["waiting"]]
+                cuts = iter(lhotse_internals.cuts_at(self._source, list(chain(*bookmark["waiting"]))))
         except Exception:  # another tree, or none with an index; a fault of the data comes up again in the replay
             return False
+        waiting = [list(islice(cuts, len(part))) for part in bookmark["waiting"]]
         in_place = all(self._layout.place(cut) == number for number, part in enumerate(waiting) for cut in part)
         if not in_place or _checksum(chain(*waiting), 0) != bookmark["waiting_checksum"]:
             return False

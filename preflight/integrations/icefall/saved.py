@@ -29,37 +29,37 @@ _DTYPES = {
 }
 
 
-class Record(dict[Any, Any]):
+class Record(dict[object, Any]):
     """What stands in for an object: its arguments, and as a dict its items and attributes."""
 
     kind = ""
     arguments: tuple[Any, ...]
     __hash__ = object.__hash__  # type: ignore[assignment]
 
-    def __new__(cls, *arguments: Any, **named: Any) -> Record:
+    def __new__(cls, *arguments: object, **named: object) -> Record:
         record = super().__new__(cls)
         record.arguments = arguments
         return record
 
-    def __init__(self, *arguments: Any, **named: Any) -> None:
+    def __init__(self, *arguments: object, **named: object) -> None:
         pass
 
-    def __call__(self, *arguments: Any) -> Record:
+    def __call__(self, *arguments: object) -> Record:
         return Record(*arguments)
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         if isinstance(state, dict):
             self.update(state)
 
-    def append(self, item: Any) -> None:
+    def append(self, item: object) -> None:
         self[len(self)] = item
 
 
 class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> type[Record]:
         return type("Record", (Record,), {"kind": name})
 
-    def persistent_load(self, pid: Any) -> Any:
+    def persistent_load(self, pid: object) -> object:
         return pid
 
 
@@ -86,7 +86,7 @@ class SavedFile:
         return cls(path, content, entry.filename.removesuffix("data.pkl"))
 
     @staticmethod
-    def shape(tensor: Any) -> tuple[int, ...] | None:
+    def shape(tensor: object) -> tuple[int, ...] | None:
         if isinstance(tensor, Record) and tensor.kind.startswith("_rebuild_tensor") and len(tensor.arguments) >= 4:
             shape = tensor.arguments[2]
             return shape if isinstance(shape, tuple) and all(type(size) is int and size > 0 for size in shape) else None

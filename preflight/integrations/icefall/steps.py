@@ -84,7 +84,7 @@ class RecipeSteps:
             key: given[key] for key in parameters if key in given and key not in ("batch", "is_training")
         }
         self.device = next(self.model.parameters()).device
-        self.tokenizer, symbols = recipe_tokenizer(name, self._arguments)
+        self.tokenizer, symbols = recipe_tokenizer(self._arguments)
         self._text = TextMaker(self.tokenizer, symbols)
         extractor = getattr(getattr(dataset, "input_strategy", None), "extractor", None)
         self.computes_features = extractor is not None

@@ -5,17 +5,19 @@ from contextlib import contextmanager
 from functools import partial, reduce
 from itertools import chain, cycle, islice
 from operator import iadd
-from typing import Any
+from typing import Any, Protocol
 
 from preflight.corpus.tokenizers import FunctionTokenizer, SentencePiece, Tokenizer, as_tokenizer
 from preflight.errors import InputError
 
+Piece = int | str
 
-def recipe_tokenizer(name: str, arguments: Mapping[str, Any]) -> tuple[Tokenizer | None, list[str]]:
+
+def recipe_tokenizer(arguments: Mapping[str, Any]) -> tuple[Tokenizer | None, list[str]]:
     """From the arguments of ``compute_loss``: the tokenizer, None for a recipe without text, and its symbols."""
     for key in ("sp", "graph_compiler", "tokenizer", "sentencepiece_processor"):
         source = arguments.get(key)
-        if hasattr(source, "texts_to_ids"):
+        if source is not None and hasattr(source, "texts_to_ids"):
             table = getattr(source, "token_table", None)
             symbols = list(table.symbols) if table is not None else _pieces(getattr(source, "sp", None))
             return FunctionTokenizer(_Compiled(source)), symbols
@@ -24,8 +26,12 @@ def recipe_tokenizer(name: str, arguments: Mapping[str, Any]) -> tuple[Tokenizer
     return None, []
 
 
+class GraphCompiler(Protocol):
+    def texts_to_ids(self, texts: list[str]) -> list[list[int]]: ...
+
+
 class _Compiled:
-    def __init__(self, graph_compiler: Any) -> None:
+    def __init__(self, graph_compiler: GraphCompiler) -> None:
         self._compiler = graph_compiler
         self.__qualname__ = type(graph_compiler).__name__
 
@@ -77,11 +83,11 @@ class TextMaker:
         return self._made[tokens]
 
 
-class _Pieces(dict[str, list[Any]]):
-    def __init__(self, encode: Callable[[str], list[Any]]) -> None:
+class _Pieces(dict[str, list[Piece]]):
+    def __init__(self, encode: Callable[[str], list[Piece]]) -> None:
         self._encode = encode
 
-    def __missing__(self, word: str) -> list[Any]:
+    def __missing__(self, word: str) -> list[Piece]:
         pieces = self._encode(word)
         if len(self) < 200_000:
             self[word] = pieces
@@ -89,15 +95,15 @@ class _Pieces(dict[str, list[Any]]):
 
 
 @contextmanager
-def caching_words(tokenizer: Any, processor: Any) -> Iterator[None]:
+def caching_words(tokenizer: Tokenizer | None, processor: Any) -> Iterator[None]:
     """While scanning, make the ``sp.encode`` in a recipe's filter look words up: it is most of the filter's time."""
     if not (isinstance(tokenizer, SentencePiece) and tokenizer.by_word) or "encode" in vars(processor):
         yield
         return
     encode = processor.encode
-    by_word: dict[Any, _Pieces] = {kind: _Pieces(partial(encode, out_type=kind)) for kind in (int, str)}
+    by_word: dict[object, _Pieces] = {kind: _Pieces(partial(encode, out_type=kind)) for kind in (int, str)}
 
-    def cached(*arguments: Any, **options: Any) -> Any:
+    def cached(*arguments: object, **options: object) -> object:
         lookup = by_word.get(options.get("out_type")) if len(arguments) == len(options) == 1 else None
         if lookup is not None and type(arguments[0]) is str:
             return reduce(iadd, map(lookup.__getitem__, arguments[0].split(" ")), [])

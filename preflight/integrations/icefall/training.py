@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from lhotse.cut import Cut
+from lhotse.dataset.dataloading import resolve_seed
+from lhotse.dataset.sampling.base import CutSampler
 from torch.utils.data import DataLoader
 
 from preflight import checking
@@ -73,6 +75,7 @@ def check(
         settings, *dev_settings = (
             settings_of(loaders.sampler_of(loader), ranks.world_size()) for loader in (train_dl, *recipe.valid_dls)
         )
+    _require_one_seed(loaders.sampler_of(train_dl))
     corpus, dev = recipe.scan(settings)
     verdict = checking.check(
         corpus,
@@ -166,6 +169,15 @@ def sampler(
             plan.to_file(path)
     _log_plan(plan, corpus, result)
     return result
+
+
+def _require_one_seed(stock: CutSampler) -> None:
+    """Each rank makes all batches and keeps its own, so with different seeds many cuts are in nobody's."""
+    if len(set(ranks.gather(resolve_seed(stock.seed)))) > 1 and stock.world_size > 1:
+        raise UnsafeSettings(
+            f"The sampler's seed, {stock.seed!r} here, differs between the ranks, so each epoch would skip a quarter "
+            "of the cuts or more. Give every rank the same number as seed."
+        )
 
 
 def _stop_trimming(params: Params) -> None:

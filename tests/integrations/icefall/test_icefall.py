@@ -126,7 +126,7 @@ def test_an_import_error_is_shown_as_itself_and_a_bad_flag_as_the_recipe_words_i
 
 def test_made_up_text_has_the_wanted_tokens(bpe_model):
     pieces = as_tokenizer(bpe_model)
-    makers = [recipe_tokenizer("", {"sp": pieces.processor}), (FunctionTokenizer(list), ["<blk>", "你", "好"])]
+    makers = [recipe_tokenizer({"sp": pieces.processor}), (FunctionTokenizer(list), ["<blk>", "你", "好"])]
     for tokenizer, symbols in makers:
         maker = TextMaker(tokenizer, symbols)
         assert [len(tokenizer.encode(maker.of_length(count))) for count in (1, 2, 77, 900)] == [1, 2, 77, 900]

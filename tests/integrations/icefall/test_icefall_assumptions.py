@@ -144,6 +144,13 @@ def test_the_check_stops_a_run_that_would_die_at_its_first_checkpoint(recipe, ru
     assert preflight.icefall.sampler(**given).state_dict()["epoch"] == 0
 
 
+def test_the_check_stops_ranks_whose_seeds_differ(run, monkeypatch):
+    stock = DynamicBucketingSampler(run.cuts(), max_duration=30, world_size=2, rank=0, seed=5)
+    monkeypatch.setattr("preflight.probing.ranks.gather", lambda value: [value, 6] if value == 5 else [value])
+    with pytest.raises(preflight.UnsafeSettings, match="differs between the ranks"):
+        preflight.icefall.check(**run()[1] | {"train_dl": stock})
+
+
 def test_the_sampler_stops_past_two_percent_of_the_hours(run):
     given = run(run.cuts("long", more=[cut_dict("lecture", 400.0, sentence(20))]))[1]
     with pytest.raises(preflight.UnsafeSettings, match=r"'lecture'(?s:.*)preflight fix.*max_loss=0\.\d+") as stopped:
