@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 Node = Any  # the classes, and their attributes, differ from one version to the next
 Stage = Callable[[Iterator["Cut"]], Iterator["Cut"]]
-CheckpointFault = Literal["not_indexed", "sampler_kind", "one_rank_only"]
+CheckpointFault = Literal["not_indexed", "sampler_kind", "one_rank_only", "skips_files"]
 
 _CHILD = ("iterator", "source")  # in lhotse 1, and in lhotse 2
 _CHILDREN = ("iterators", "sources")
@@ -130,15 +130,21 @@ def checkpoint_fault(sources: object, sampler: str = "bucketing", world_size: in
     - ``not_indexed``: and those only over manifests with an index.
     - ``one_rank_only``: and a state loads only on the rank that saved it, which stops loops that, like icefall's,
       save rank 0's for all.
+    - ``skips_files``: in a chain, the files not yet reached are saved at the end of the epoch before, and skipped.
     """
     spec = importlib.util.find_spec("lhotse")
     if not (spec and spec.origin and os.path.exists(os.path.join(os.path.dirname(spec.origin), "indexing.py"))):
         return None
     if sampler not in ("bucketing", "dynamic"):
         return "sampler_kind"
-    if not all(map(is_indexed, sources if isinstance(sources, list | tuple) else [sources])):
+    inputs = sources if isinstance(sources, list | tuple) else [sources]
+    if not all(map(is_indexed, inputs)):
         return "not_indexed"
-    return "one_rank_only" if world_size > 1 else None
+    if world_size > 1:
+        return "one_rank_only"
+    chains = (node for source in inputs for node in _nodes(source) if _kind(node) == "LazyIteratorChain")
+    is_chained = len(inputs) > 1 or any(len(_children(node)) > 1 and not node.shuffle_iters for node in chains)
+    return "skips_files" if is_chained else None
 
 
 def is_indexed(source: object) -> bool:

@@ -9,7 +9,10 @@ from collections.abc import Hashable, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from preflight.corpus.columns import MAX_VALID_SECONDS
+from preflight.corpus.corpus import Corpus
 from preflight.corpus.faults import faults_of
 from preflight.errors import NothingFits
 from preflight.planning import faults
@@ -70,3 +73,17 @@ class Placement:
             if cut.tokens <= self._tokens[number] and self._usable[number]:
                 return number
         return None if self._over_budget.found_in(cut) else len(self._seconds)
+
+    def place_all(self, corpus: Corpus) -> np.ndarray:
+        """:meth:`place` for each row, with -1 for None."""
+        cuts, waiting = faults.Traits.of(corpus), corpus.valid.copy()
+        with np.errstate(invalid="ignore", over="ignore"):
+            for fault in self._faults:
+                waiting &= np.logical_not(fault.found_in(cuts))
+        numbers = np.full(len(corpus), -1, np.int32)
+        for number in np.flatnonzero(self._usable):
+            chosen = waiting & (cuts.seconds <= self._seconds[number]) & (cuts.tokens <= self._tokens[number])
+            numbers[chosen], waiting = number, waiting ^ chosen
+        if len(rest := np.flatnonzero(waiting)):
+            numbers[rest[~self._over_budget.found_in(faults.Traits.of(corpus, rest))]] = len(self._seconds)
+        return numbers

@@ -181,7 +181,7 @@ def with_checkpoint_fault(verdict: Verdict, sources: object) -> Verdict:
     if fault is None:
         return verdict
     note = Note(f"checkpoint_{fault}")
-    if fault == "one_rank_only" or not verdict.profile.model.loaders.saves_sampler:
+    if fault in ("one_rank_only", "skips_files") or not verdict.profile.model.loaders.saves_sampler:
         return structs.replace(verdict, notes=(*verdict.notes, note))
     return structs.replace(verdict, safe=False, problems=(*verdict.problems, note))
 

@@ -106,6 +106,8 @@ NOTES = {
     "first checkpoint. Use plan.sampler.",
     "checkpoint_one_rank_only": "lhotse 2 loads this sampler's state only on the GPU that saved it, so resuming in the "
     "middle of an epoch fails. Resume at the start of one, or use plan.sampler.",
+    "checkpoint_skips_files": "With manifests joined by +, lhotse 2 skips the later ones when it resumes in the middle "
+    "of an epoch. Resume at the start of one, or use plan.sampler.",
     "short_cut_fails": "The model fails on a cut of {limit:g} s alone ({cause}).",
     "many_tokens_fail": "The model fails on more than {limit} tokens ({cause}).",
     "fits_with_expandable_segments": (

@@ -18,7 +18,6 @@ from msgspec import structs
 
 from preflight.corpus.corpus import Corpus
 from preflight.errors import InputError, NothingFits
-from preflight.planning.faults import Traits
 from preflight.planning.placement import Placement
 from preflight.planning.plan import Plan
 from preflight.probing import ranks
@@ -68,7 +67,7 @@ class PlanBatchSampler:
         budget = structs.replace(capacity.budget, usable_bytes=capacity.budget.usable_bytes - reserved_bytes)
         placement = Placement(plan, replace(capacity, budget=budget))
         self.sizes = placement.sizes
-        self._buckets = _bucket_of_each(corpus, placement)
+        self._buckets = placement.place_all(corpus)
         self._rows_checksum = zlib.crc32(corpus.seconds.tobytes(), zlib.crc32(self._buckets.tobytes()))
         self._at = _Position(0)
         self._loaded: _Position | None = None
@@ -166,9 +165,3 @@ class _Pass(Iterator[list[int]]):
         if batch is None:
             raise StopIteration
         return batch
-
-
-def _bucket_of_each(corpus: Corpus, placement: Placement) -> np.ndarray:
-    """-1 for a row that cannot be trained on."""
-    cuts = map(Traits, *(column.tolist() for column in np.broadcast_arrays(*Traits.of(corpus))))
-    return np.array([-1 if number is None else number for number in map(placement.place, cuts)], np.int32)

@@ -124,6 +124,21 @@ def test_the_checkpoint_fault_is_what_lhotse_does(tmp_path, kind, name, load):
     assert [lhotse_internals.checkpoint_fault(source, kind, 2) for source in (path, cuts)] == [found, found]
 
 
+@needs_indexes
+def test_a_stock_sampler_over_a_chain_is_known_to_skip_files(paths):
+    def stock():
+        cuts = indexed(paths[0]) + indexed(paths[1])
+        return DynamicBucketingSampler(cuts, max_cuts=2, duration_bins=[5.0], buffer_size=9)
+
+    first, second = stock(), stock()
+    list(first)
+    before = list(islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    assert sum(map(len, [*before, *second])) == 60
+    assert lhotse_internals.checkpoint_fault(first.cuts[0]) == "skips_files"
+    assert lhotse_internals.checkpoint_fault(indexed(paths[0])) is None
+
+
 def test_ranks_share_a_scan_only_of_the_same_cuts(paths):
     a, b = map(CutSet.from_file, paths)
     same = [a.filter(is_long), a.shuffle().filter(lambda cut: cut.duration > 4)]
