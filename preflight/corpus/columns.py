@@ -121,18 +121,31 @@ def clip_chunk(
 
 def to_chunk(cuts: list[Cut], tokenizer: Tokenizer) -> Chunk:
     """``cuts`` must be flattened."""
-    try:
-        texts = [only.text or "" for cut in cuts for (only,) in [cut.supervisions]]
-    except ValueError:
-        texts = [" ".join([s.text for s in cut.supervisions if s.text]) for cut in cuts]
-    formats = [
-        (one.num_features, one.frame_shift, one.sampling_rate or cut.recording.sampling_rate, one.padding_frames)
-        for cut in cuts
-        for one in [cut.features]
-    ]
-    chunk = clip_chunk([cut.id for cut in cuts], [cut.duration for cut in cuts], texts, formats, tokenizer)
-    faults = np.frombuffer(bytes([mix_faults(cut) if cut.tracks else plain_faults(cut) for cut in cuts]), np.uint8)
-    chunk.set_columns(flags=chunk.columns["flags"] & Flag.UNKNOWN_PIECES | faults)
+    return batches_to_chunk([cuts], tokenizer)
+
+
+def batches_to_chunk(batches: Iterable[list[Cut]], tokenizer: Tokenizer) -> Chunk:
+    ids: list[str] = []
+    texts: list[str] = []
+    seconds: list[float] = []
+    formats: list[Format] = []
+    faults = bytearray()
+    for cuts in batches:
+        faults.extend([mix_faults(cut) if cut.tracks else plain_faults(cut) for cut in cuts])
+        ids += [cut.id for cut in cuts]
+        seconds += [cut.duration for cut in cuts]
+        try:
+            texts += [only.text or "" for cut in cuts for (only,) in [cut.supervisions]]
+        except ValueError:
+            texts += [" ".join([s.text for s in cut.supervisions if s.text]) for cut in cuts]
+        own = [
+            (one.num_features, one.frame_shift, one.sampling_rate or cut.recording.sampling_rate, one.padding_frames)
+            for cut in cuts
+            for one in [cut.features]
+        ]
+        formats += own[:1] * len(own) if own and own.count(own[0]) == len(own) else own
+    chunk = clip_chunk(ids, seconds, texts, formats, tokenizer)
+    chunk.set_columns(flags=chunk.columns["flags"] & Flag.UNKNOWN_PIECES | np.frombuffer(faults, np.uint8))
     return chunk
 
 

@@ -44,17 +44,19 @@ _CUT_FIELDS, _SUPERVISION_FIELDS = _fields(Cut), _fields(Supervision)
 
 def decode_lines(block: Block, refusals: Refusals) -> tuple[list[Cut], int]:
     """The flattened cuts of a block of JSON lines, and its number of lines."""
-    cuts, lines = _decode(block, _flat_cuts, partial(to_cut, refusals=refusals))
+    cuts, lines = _decode(block, partial(_flat_cuts, refusals), partial(to_cut, refusals=refusals))
     if len(cuts) < lines:
         refusals.add("blank lines")
     return cuts, lines
 
 
-def _flat_cuts(block: Block) -> list[Cut]:
+def _flat_cuts(refusals: Refusals, block: Block) -> list[Cut]:
     cuts = _DECODER.decode_lines(block)
     for cut in cuts:
         if cut.type not in PLAIN_TYPES or cut.duration is NO_DURATION:
             flatten(cut, cut.type)
+            if cut.type == "PaddingCut":
+                refusals.add("a PaddingCut at the top level of JSON lines")
     return cuts
 
 
