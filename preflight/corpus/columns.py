@@ -210,8 +210,8 @@ def hash_ids(ids: list[str]) -> np.ndarray:
     return np.fromiter(map(hash, ids), np.int64, len(ids))
 
 
-def slices(length: int, size: int = 1 << 20) -> Iterator[slice]:
-    """Working on a column a slice at a time keeps temporaries from growing with the corpus."""
+def slices(length: int, size: int = 1 << 16) -> Iterator[slice]:
+    """Working on a column a slice at a time keeps temporaries in the processor's cache, whatever the corpus."""
     for start in range(0, length, size):
         yield slice(start, min(start + size, length))
 
@@ -219,7 +219,7 @@ def slices(length: int, size: int = 1 << 20) -> Iterator[slice]:
 def largest_rows(score: np.ndarray, chosen: np.ndarray, count: int, sign: int = 1) -> np.ndarray:
     """The ``count`` chosen rows with the largest ``sign * score``, largest first; earlier rows win ties."""
     best = np.empty(0, np.int64)
-    for part in slices(len(score), 1 << 16):
+    for part in slices(len(score)):
         rows = np.flatnonzero(chosen[part]) + part.start
         if len(best) == count:
             rows = rows[sign * score[rows] > sign * score[best[-1]]]

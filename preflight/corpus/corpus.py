@@ -88,7 +88,7 @@ class Corpus:
     def frames(self) -> np.ndarray:
         """lhotse's ``num_frames`` of each cut; -1 where that is None, for want of features."""
         frames = np.empty(len(self), np.int64)
-        for rows in slices(len(self), 1 << 16):
+        for rows in slices(len(self)):
             index = self.format_index[rows]
             for number in np.flatnonzero(np.bincount(index)):
                 chosen = index == number if len(self.formats) > 1 else slice(None)
@@ -106,6 +106,13 @@ class Corpus:
         rates = np.full(len(self), np.nan, np.float32)
         with np.errstate(over="ignore"):
             return np.divide(self.tokens, self.seconds, out=rates, where=self.valid, casting="unsafe")
+
+    @cached_property
+    def median_tokens_per_second(self) -> float:
+        """Of the cuts that have words; 0 if none has."""
+        rates = self.tokens_per_second[self.valid & (self.words > 0)]
+        rates.sort()  # several times faster than np.median's partition
+        return float(rates[[(len(rates) - 1) // 2, len(rates) // 2]].mean()) if len(rates) else 0.0
 
     def count_by(self, value_of: Callable[[Features], Value]) -> dict[Value, int]:
         """How many cuts have each value of their format. Those that do not state it are left out."""

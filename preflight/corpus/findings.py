@@ -113,7 +113,7 @@ def mismatched_text(corpus: Corpus) -> tuple[np.ndarray, np.ndarray, float]:
     """Which cuts have too little text for their audio, which too much, and the median tokens a second."""
     spoken = corpus.valid & (corpus.words > 0)
     rates = corpus.tokens_per_second
-    median = float(np.median(rates[spoken], overwrite_input=True)) if spoken.any() else 0.0
+    median = corpus.median_tokens_per_second
     slowest, fastest = plausible_rates(median)
     slow = spoken & (rates < slowest) & (corpus.seconds >= SLOW_MIN_SECONDS)
     slow &= (rates < median / SLOW_FACTOR) | (corpus.seconds > LONGEST_COMMAND_SECONDS)

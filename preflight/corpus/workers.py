@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -15,10 +16,9 @@ from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecu
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from multiprocessing.pool import ExceptionWithTraceback  # type: ignore[attr-defined]
 from multiprocessing.process import BaseProcess
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from preflight.corpus.lines import BLOCK_BYTES
 from preflight.corpus.tokens import Tokenizer
@@ -85,6 +85,11 @@ def _local_workers() -> int:
     return min(len(os.sched_getaffinity(0)), MAX_LOCAL_WORKERS) if can_fork else 1
 
 
+class _Failure(NamedTuple):
+    error: Exception
+    traceback: str  # which pickling loses
+
+
 class _ForkedPool:
     """Each worker has its own connection, which ends when it dies; a shared queue would wait for it for ever.
 
@@ -129,8 +134,8 @@ class _ForkedPool:
             raise BrokenExecutor from None
         finally:
             self._idle.put((connection, slot))
-        if isinstance(result, Exception):
-            raise result
+        if isinstance(result, _Failure):
+            raise result.error from RuntimeError(f"in a worker:\n{result.traceback}")
         return result
 
     def _serve(self, connection: Connection, slot: mmap.mmap) -> None:
@@ -145,5 +150,5 @@ class _ForkedPool:
                 try:
                     result = function(memoryview(slot)[data] if isinstance(data, slice) else data, self._tokenizer)
                 except Exception as error:
-                    result = ExceptionWithTraceback(error, error.__traceback__)
+                    result = _Failure(error, traceback.format_exc())
                 connection.send(result)
