@@ -1,6 +1,6 @@
 """Scanning speed for each input format, beside the usual way to get the same lengths.
 
-python -m benchmarks.formats [--rows 200000] [--files 10000]
+python -m benchmarks.formats [--rows 100000] [--files 5000] [--write docs/benchmarks.md]
 """
 
 import argparse
@@ -16,6 +16,7 @@ import soundfile
 from lhotse.kaldi import load_kaldi_data_dir
 
 import preflight
+from benchmarks.speed import update_table
 
 TEXT = "the quick brown fox jumps over the lazy dog while seven good wizards vex him with loud music " * 9
 
@@ -78,16 +79,20 @@ def best_seconds(function):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, default=200_000)
-    parser.add_argument("--files", type=int, default=10_000)
-    arguments = parser.parse_args()
+    parser.add_argument("--rows", type=int, default=100_000)
+    parser.add_argument("--files", type=int, default=5_000)
+    parser.add_argument("--write", type=Path, help="update the table between this page's formats markers")
+    arguments, lines = parser.parse_args(), []
     datasets.disable_progress_bars()
     with tempfile.TemporaryDirectory() as folder:
         for make, count in ((manifests, arguments.rows), (audio, arguments.files)):
             for name, source, usual, function in make(Path(folder), count):
                 own = best_seconds(lambda source=source: preflight.scan(source, progress=False))
                 other = f"{usual}: {best_seconds(function):.2f} s" if function else ""
-                print(f"| {name} | {count:,} | {own:.2f} s | {other} |", flush=True)
+                lines.append(f"| {name} | {count:,} | {own:.2f} s | {other} |")
+                print(lines[-1], flush=True)
+    if arguments.write:
+        update_table(arguments.write, "formats", lines)
 
 
 if __name__ == "__main__":

@@ -246,28 +246,29 @@ class Rows:
 ROWS = ["scan", "styles", "plan", "tables", "shards", "memory", "large", "sampler", "start"]
 
 
+def update_table(page, marker, lines):
+    """Rows are matched by their first cell, so that a run of a few leaves the others."""
+    before, table, after = re.split(rf"(?<=<!-- {marker} -->)\n|\n(?=<!-- /{marker} -->)", page.read_text("utf-8"))
+    rows = {line.split("|")[1]: line for line in [*table.splitlines(), *lines]}
+    page.write_text("\n".join([before, *rows.values(), after]), "utf-8")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", default=ROWS, help=" ".join(ROWS))
     parser.add_argument("--cuts", type=int, default=1_000_000)
     parser.add_argument("--quantiles", help="a JSON file of published duration tables; see benchmarks/corpora.py")
     parser.add_argument("--cache", default=Path(tempfile.gettempdir()) / "preflight-corpora")
-    parser.add_argument("--write", type=Path, help="replace the table between this page's speed markers")
+    parser.add_argument("--write", type=Path, help="update the table between this page's speed markers")
     given = parser.parse_args()
     compileall.compile_dir(Path(preflight.__file__).parent, quiet=2)  # as pip does for it and for its peers
     rows, lines = Rows(given.cache, given.cuts, given.quantiles), []
-    for row in [("Work", "preflight", "Peer", "Result", "Target"), ["---"] * 5]:
-        lines.append(f"| {' | '.join(row)} |")
     for name in given.rows:
         for row in getattr(rows, name)():
             lines.append(f"| {' | '.join(row)} |")
             print(lines[-1], flush=True)
     if given.write:
-        table = "\n".join(["<!-- speed -->", *lines, "<!-- /speed -->"])
-        page = re.sub(
-            r"<!-- speed -->.*<!-- /speed -->", lambda _: table, given.write.read_text("utf-8"), flags=re.DOTALL
-        )
-        given.write.write_text(page, "utf-8")
+        update_table(given.write, "speed", lines)
 
 
 if __name__ == "__main__":

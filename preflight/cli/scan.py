@@ -40,7 +40,7 @@ def command(
 
     MANIFEST is a lhotse cut manifest (.jsonl, .json or .yaml, gzipped or not), a Shar folder, or - for stdin. It can
     also be lhotse recordings followed by supervisions, a NeMo manifest, a Kaldi data folder, a saved Hugging Face
-    dataset, Parquet files, or a folder of audio.
+    dataset, Parquet files, a folder of audio, or any table with a duration and a text.
     """
     from preflight.integrations import advice_for
     from preflight.integrations.icefall.script import nearby_recipe

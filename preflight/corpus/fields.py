@@ -100,6 +100,10 @@ def unit_advice(name: str) -> str:
     )
 
 
+def names_text(name: str) -> bool:
+    return bool(_TEXT_NAME.search(plain_name(name))) and not _OTHER_NAME.search(plain_name(name))
+
+
 def _named(owner: str, option: str, given: str | None, names: Collection[str]) -> str | None:
     if given is None or given in names:
         return given
@@ -116,4 +120,4 @@ def _holds_text(name: str, values: list[object]) -> bool:
     if not texts or _OTHER_NAME.search(plain_name(name)):
         return False
     phrases = sum(" " in text.strip() or not text.isascii() for text in texts)
-    return bool(_TEXT_NAME.search(plain_name(name))) or 2 * phrases >= len(texts)
+    return names_text(name) or 2 * phrases >= len(texts)

@@ -151,6 +151,16 @@ def test_a_dataset_with_text_under_another_name_is_refused_and_one_for_tagging_i
     assert not preflight.scan(table.remove_columns("said")).has_text
 
 
+def test_cuts_that_keep_their_text_in_a_custom_field_are_refused(scan):
+    cuts = spoken([1.5, 2.0])
+    for (supervision,) in (cut["supervisions"] for cut in cuts):
+        supervision["custom"] = {"texts": [supervision.pop("text")]}
+    with pytest.raises(InputError, match="custom field texts may hold the transcripts"):
+        scan(json_lines(cuts), "cuts.jsonl")
+    assert not scan(json_lines(cuts), "cuts.jsonl", text_field="none").has_text
+    assert scan(json_lines([*cuts, *spoken([3.0])]), "cuts.jsonl").has_text
+
+
 def test_a_null_duration_is_a_finding_in_every_format(scan):
     cuts = spoken([1.5, 2.0])
     cuts[1]["duration"] = None

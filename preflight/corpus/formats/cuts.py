@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
 from preflight.corpus import cutsets
+from preflight.corpus.fields import NO_TEXT, Fields, names_text
 from preflight.corpus.inputs import Input
 from preflight.corpus.lazy import AnyOrder, LazyCuts
 from preflight.corpus.lhotse_internals import pack_manifests
 from preflight.corpus.manifests import cut_tasks, file_tasks
 from preflight.corpus.workers import Task
+from preflight.errors import InputError
 
 if TYPE_CHECKING:
     from lhotse.cut import Cut
@@ -31,7 +33,8 @@ def recognises(given: Input) -> bool:
 
 
 def tasks(given: Input) -> Iterable[Task]:
-    given.fields.require_unused(given.name, "lhotse cuts")
+    if not (given.path and _lacks_text(given)):
+        given.fields.require_unused(given.name, "lhotse cuts")
     if given.path:
         return file_tasks(given, cut_tasks, manifest_paths(given.path))
     paths = cutsets.backing_files(given.source) or []
@@ -41,6 +44,29 @@ def tasks(given: Input) -> Iterable[Task]:
     cuts = LazyCuts(cast("Iterable[Cut] | AnyOrder", given.source))
     given.stored_bytes, given.is_sample = cuts.stored_bytes, cuts.repeats
     return cuts.tasks()
+
+
+def _lacks_text(given: Input) -> bool:
+    """Whether the first cuts have none, as the user said. Refuses those that keep it under ``custom``."""
+    if any(one.get("text") for one in _supervisions(given.start[1])) or given.table is None:
+        return False
+    cuts = given.table.sample
+    supervisions = [one for cut in cuts for one in _supervisions(cut)]
+    if any(one.get("text") for one in supervisions):
+        return False
+    customs = [custom for item in (*supervisions, *cuts) if isinstance(custom := item.get("custom"), dict)]
+    key = next((key for custom in customs for key in custom if names_text(key) and custom[key]), None)
+    if key and given.fields.text != NO_TEXT:
+        raise InputError(
+            f"{given.name}: its supervisions have no text, and the custom field {key} may hold the transcripts. Scan "
+            f"the cuts as training gets them, with text set, or add --text-field {NO_TEXT} if the model takes no text."
+        )
+    return given.fields == Fields(NO_TEXT)
+
+
+def _supervisions(cut: dict[str, object]) -> list[dict[str, object]]:
+    listed = cut.get("supervisions")
+    return [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
 
 
 def manifest_paths(path: str) -> list[str]:
