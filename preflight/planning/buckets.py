@@ -1,4 +1,4 @@
-"""Level 3: buckets of duration and tokens, each with its own batch size, chosen to minimise steps."""
+"""Buckets of duration and tokens, each with its own batch size, chosen to minimise steps."""
 
 from collections.abc import Iterator
 from itertools import pairwise

@@ -1,4 +1,4 @@
-"""Levels 1 and 2: the best safe settings for lhotse's own DynamicBucketingSampler."""
+"""The best safe settings for lhotse's own DynamicBucketingSampler."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -48,7 +48,7 @@ def geometric_bins(first: np.ndarray, keep: KeepRule) -> list[Bins]:
 def best_flags(
     lengths: Lengths, capacity: Capacity, keep: KeepRule, bins: dict[int, Bins], most_duration: float
 ) -> SafeSettings | None:
-    """Level 1. None when not even ``max_duration`` 1 is safe, or lhotse cannot bucket so few cuts."""
+    """The flags. None when not even ``max_duration`` 1 is safe, or lhotse cannot bucket so few cuts."""
     base = SamplerSettings(max_duration=1, world_size=capacity.budget.world_size)
     trials = (
         (
@@ -61,7 +61,7 @@ def best_flags(
 
 
 def strict_flags(lengths: Lengths, capacity: Capacity, keep: KeepRule, most_duration: float) -> SafeSettings | None:
-    """Level 1 for a recipe whose flags choose SimpleCutSampler. Few pass it ``drop_last``, so none is assumed."""
+    """The flags for a recipe whose flags choose SimpleCutSampler. Few pass it ``drop_last``, so none is assumed."""
     settings = SamplerSettings(sampler="simple", max_duration=1, world_size=capacity.budget.world_size)
     envelope = Envelope(lengths, capacity, (), strict=True)
     duration = int(min(envelope.safe_max_duration(settings), most_duration, capacity.max_batch_seconds or np.inf))
@@ -91,7 +91,7 @@ def validation_flags(
 
 
 def best_arguments(lengths: Lengths, capacity: Capacity, keep: KeepRule, bin_sets: Iterable[Bins]) -> SafeSettings:
-    """Level 2. ``max_cuts`` 1 is always safe, so there always is one."""
+    """lhotse's arguments. ``max_cuts`` 1 is always safe, so there always is one."""
 
     def trials() -> Iterator[tuple[Envelope, SamplerSettings]]:
         for bins in bin_sets:

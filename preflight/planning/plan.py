@@ -41,7 +41,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class TighterLimits(Struct, frozen=True):
-    """What tighter length limits would lose, and the audio a step that levels 1 and 3 would then give."""
+    """What tighter length limits would lose, and the audio a step that the flags and the buckets would then give."""
 
     min_cut_seconds: float
     max_cut_seconds: float
@@ -73,12 +73,12 @@ class Plan(Struct, frozen=True, kw_only=True):
     kept_seconds: Amount
     dropped: tuple[Finding, ...]
     repairable_seconds: Amount  # of the dropped audio, what preflight fix could keep
-    flags: SafeSettings | None  # level 1; None when no value of the flags is safe
-    arguments: SafeSettings  # level 2
-    buckets: Annotated[tuple[Bucket, ...], Meta(min_length=1)]  # level 3
-    forecast: Forecast  # of level 3
+    flags: SafeSettings | None  # for a recipe's command line; None when no value of the flags is safe
+    arguments: SafeSettings  # for lhotse's own sampler
+    buckets: Annotated[tuple[Bucket, ...], Meta(min_length=1)]  # for preflight's samplers
+    forecast: Forecast  # of the buckets
     prices: tuple[TighterLimits, ...]
-    validation: Plan | None = None  # its level 1 is the recipe's validation sampler under this plan's flags
+    validation: Plan | None = None  # its flags are the recipe's validation sampler under this plan's
     confirmed: bool = False
     notes: tuple[Note, ...] = ()
     data: PlannedData = PlannedData()
@@ -148,7 +148,7 @@ class Plan(Struct, frozen=True, kw_only=True):
         weights: Sequence[float] | None = None,
         num_samples: int | None = None,
     ) -> PlanSampler:
-        """Level 3, as a lhotse sampler. Pass the cuts unfiltered: it skips those that the plan drops.
+        """The buckets, as a lhotse sampler. Pass the cuts unfiltered: it skips those that the plan drops.
 
         :param world_size: and ``rank``; by default those of the process group, as in lhotse.
         :param tokenizer: the one that the corpus was scanned with, unless that was a file which is still there.
@@ -170,7 +170,7 @@ class Plan(Struct, frozen=True, kw_only=True):
         rank: int | None = None,
         tokenizer: TokenizerLike | None = None,
     ) -> PlanBatchSampler:
-        """Level 3, for ``DataLoader(dataset, batch_sampler=...)``.
+        """The buckets, for ``DataLoader(dataset, batch_sampler=...)``.
 
         :param dataset: anything that :func:`preflight.scan` reads, or its corpus, with rows in the dataset's order.
         """
@@ -186,7 +186,7 @@ class Plan(Struct, frozen=True, kw_only=True):
         return answer(self)
 
     def for_nemo(self) -> dict[str, Any]:
-        """Level 3, as settings to merge into a NeMo configuration."""
+        """The buckets, as settings to merge into a NeMo configuration."""
         from preflight.integrations.nemo.export import nemo_settings
 
         return nemo_settings(self)

@@ -235,7 +235,7 @@ class _TrainingPlanner(_Planner):
             level = self._flags(left, bins, dev)
             lost = len(lengths.ordered) - len(left.ordered), float(lengths.ordered.sum() - left.ordered.sum())
             flags_audio = level.forecast.audio_per_step_seconds if level else None
-            # Short cuts cost level 3 next to nothing, so its figure is that of the maximum alone.
+            # Short cuts cost the buckets next to nothing, so their figure is that of the maximum alone.
             prices.append(TighterLimits(low, high, *lost, flags_audio, search.best(high)[1].audio_per_step_seconds))
         result = self.assemble(lengths, search, flags, is_dev=False)
         flags = result.flags
