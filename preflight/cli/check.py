@@ -10,12 +10,14 @@ from preflight.cli.job import Job, print_json
 from preflight.cli.options import COUNT, POSITIVE, Numbers, RecipeCommand, shared_options
 from preflight.cli.quiet import quietly
 from preflight.errors import InputError, UnsafeSettings
+from preflight.report.invocation import Invocation
 
 if TYPE_CHECKING:
     from preflight.memory.profile import Loaders
     from preflight.planning.settings import SamplerSettings
     from preflight.planning.verdict import Verdict
 
+_OF_TRAINER = ("batch_size", "eval_batch_size", "eval_accumulation_steps")
 _ONLY_FOR = {"concatenate_cuts": "simple", "num_samples": "weighted"}
 _ONLY_FOR |= dict.fromkeys(["num_buckets", "duration_bins", "buffer_size"], "bucketing")
 
@@ -49,8 +51,11 @@ def _switch(flag: str, default: bool, help_text: str) -> Any:
 @click.option("--filtered", is_flag=True, help="You train with a filter that removes the cuts which scan leaves out.")
 @click.option("--replay-epochs", type=click.IntRange(0), default=3, metavar="N", help="Default: 3.")
 @click.option("--checkpoint", metavar="FILE", help="Judge the settings that resuming from it would restore.")
+@click.option("--batch-size", type=COUNT, metavar="N", help="Judge a Trainer: per_device_train_batch_size.")
+@click.option("--eval-batch-size", type=COUNT, default=8, metavar="N", help="The Trainer's, for --dev. Default: 8.")
+@click.option("--eval-accumulation-steps", type=COUNT, metavar="N", help="The Trainer's, for --dev.")
 def command(filtered: bool, replay_epochs: int, checkpoint: str | None, **given: Any) -> None:
-    """Say whether a run with a lhotse sampler can crash or skip much of its data. Exits 1 if it can.
+    """Say whether a run with a lhotse sampler or a Trainer can crash or skip much of its data. Exits 1 if it can.
 
     Give the length filter that you train with as --min-cut-seconds and --max-cut-seconds.
     """
@@ -62,6 +67,12 @@ def command(filtered: bool, replay_epochs: int, checkpoint: str | None, **given:
 
     names = [name for name in SamplerSettings.__struct_fields__ if name in given and name != "world_size"]
     arguments = {name: given.pop(name) for name in names}
+    if trainer := _given({name: given.pop(name) for name in _OF_TRAINER}):
+        from preflight.cli.check_trainer import check_trainer
+
+        others = _given(arguments | {"checkpoint": checkpoint, "replay_epochs": replay_epochs})
+        check_trainer(given, trainer | {"filtered": filtered}, others, _as_scan())
+        return
     restored, notes = _restored(checkpoint, arguments)
     if checkpoint is not None and not given["manifests"]:
         _print_restored(restored, notes, arguments["max_duration"], given["as_json"])
@@ -94,18 +105,22 @@ def command(filtered: bool, replay_epochs: int, checkpoint: str | None, **given:
         raise click.exceptions.Exit(UnsafeSettings.exit_code)
 
 
-def _print(verdict: Verdict, as_json: bool) -> None:
+def _as_scan() -> Invocation:
+    """The user's command, as the scan of the same data and model."""
     from preflight.cli.scan import command as scan
+
+    own = {flag for option in command.params for flag in option.opts} - {f for o in scan.params for f in o.opts}
+    words = [word for word in click.get_current_context().meta["words"][1:] if word != "--filtered"]
+    return Invocation(("scan", *words)).with_options(dict.fromkeys(own))
+
+
+def _print(verdict: Verdict, as_json: bool) -> None:
     from preflight.integrations import advice_class
-    from preflight.report.invocation import Invocation
     from preflight.report.json_report import check_json
     from preflight.report.screen import Screen
     from preflight.report.verdict_text import recommendation
 
-    own = {flag for option in command.params for flag in option.opts} - {f for o in scan.params for f in o.opts}
-    words = [word for word in click.get_current_context().meta["words"][1:] if word != "--filtered"]
-    as_scan = Invocation(("scan", *words)).with_options(dict.fromkeys(own))
-    answer = recommendation(verdict, advice_class(verdict.profile), as_scan)
+    answer = recommendation(verdict, advice_class(verdict.profile), _as_scan())
     if as_json:
         print_json(check_json(verdict, answer))
     else:
@@ -129,7 +144,7 @@ def _settings(
     )
     chosen |= restored | ({"world_size": ranks} if ranks else {})
     if chosen["max_duration"] is None and chosen["max_cuts"] is None:
-        raise InputError("check needs the settings to judge. Add --max-duration D, or --max-cuts N.")
+        raise InputError("check needs the settings to judge. Add --max-duration D, --max-cuts N or --batch-size N.")
     for name in given.keys() & _ONLY_FOR:
         if chosen["sampler"] != _ONLY_FOR[name] and given[name] and "sampler" not in restored:
             raise InputError(f"--{name.replace('_', '-')} is only for --sampler {_ONLY_FOR[name]}. Leave it out.")

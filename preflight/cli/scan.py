@@ -116,11 +116,14 @@ def _plan(job: Job, corpus: Corpus, dev: Corpus | None, effective: int | None, *
     model: Any = job.saved_profile or job.workload
     if effective is not None and job.plans and (model.setup is None or model.setup.framework != "hf"):
         raise InputError("--effective-batch-size is for an hf: model. For another, give --accumulation-steps.")
+    if job.saved_profile is not None and job.saved_profile.framework == "hf":
+        from preflight.integrations.hf.sizing import from_profile
+
+        return from_profile(corpus, model, job.memory, effective, **options)
     if job.saved_profile is not None:
-        from preflight.integrations.hf.sizing import with_effective_batch_size
         from preflight.planning.planner import plan
 
-        return plan(corpus, with_effective_batch_size(model, effective) if effective else model, job.memory, **options)
+        return plan(corpus, model, job.memory, **options)
     if job.device is None or job.workload is None:
         return None
     from preflight.probing.stages import run

@@ -26,7 +26,7 @@ class Framework(NamedTuple):
 
 FRAMEWORKS = {
     "icefall": Framework("recipe:recipe_workload", "advice:RecipeAdvice"),
-    "hf": Framework("workload:hf_workload", "advice:TrainerAdvice", "datasets:scan_for"),
+    "hf": Framework("workload:hf_workload", "advice:TrainerAdvice", "reading:scan_for"),
     "nemo": Framework("workload:nemo_workload", "advice:NemoAdvice"),
 }
 

@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Sequence
 from itertools import count
 
+from preflight.corpus.columns import MAX_VALID_SECONDS
 from preflight.corpus.corpus import Corpus, Source
 from preflight.corpus.faults import SUPERVISION_TOLERANCE_SECONDS as TOLERANCE
 from preflight.corpus.faults import Flag
@@ -104,7 +105,9 @@ def _cut_condition(kind: str, refusals: Refusals) -> str:
 
 def keep_lines(keep: KeepRule, seconds: str, tokens: str, more: Sequence[str] = ()) -> list[str]:
     """The end of a Python function that keeps exactly what the rule keeps, given the code for a cut's two sizes."""
-    lines, conditions = [], [f"{keep.min_cut_seconds!r} <= {seconds} <= {keep.max_cut_seconds!r}", *more]
+    low = f"{keep.min_cut_seconds!r} <= " * (keep.min_cut_seconds > 0)
+    high = f" <= {keep.max_cut_seconds!r}" * (keep.max_cut_seconds < MAX_VALID_SECONDS)
+    lines, conditions = [], [*[f"{low}{seconds}{high}"] * bool(low or high), *more]
     if "label_past_vocabulary" in keep.also_drops:
         conditions.append(f"max({tokens}, default=0) < {keep.refusals.vocabulary}")
     if "short_with_much_text" in keep.also_drops and (much := keep.refusals.much_text):
@@ -120,7 +123,7 @@ def keep_lines(keep: KeepRule, seconds: str, tokens: str, more: Sequence[str] = 
         if rule.count_repeats:
             lines.append(f"    repeats = sum(a == b for a, b in zip({tokens}, {tokens}[1:]))")
         conditions.append(f"len({tokens}){' + repeats' * rule.count_repeats} <= {frames}")
-    test = "\n        and ".join(conditions)
+    test = "\n        and ".join(conditions) or "True"
     return [*lines, f"    return ({test})" if len(conditions) > 1 else f"    return {test}"]
 
 

@@ -1,23 +1,23 @@
-"""The ``Trainer``'s part in the pipeline: setting it up for the order, and measuring remedies where little fits."""
+"""The ``Trainer``'s part in the pipeline: setting it up, confirming its arguments, and measuring remedies."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import numpy as np
 from msgspec import structs
 
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.hf_tokenizers import first_line
-from preflight.corpus.tokenizers import TokenizerLike
+from preflight.corpus.tokenizers import Tokenizer
 from preflight.errors import InputError, NothingFits
-from preflight.integrations.hf import remedies, sizing
-from preflight.integrations.hf.setup import TrainerSetup
+from preflight.integrations.hf import remedies, sizing, trial
+from preflight.integrations.hf.reach import Growth, asked_limits, dev_is_open, dev_limits
+from preflight.integrations.hf.setup import TrainerSetup, with_setup
 from preflight.integrations.hf.steps import Steps, TrainerParts, configured
+from preflight.memory.limits import Limits
 from preflight.memory.profile import Remedy, Setup
 from preflight.memory.shape import Shape
 from preflight.planning.nothing_fits import OverBudget
@@ -25,27 +25,48 @@ from preflight.planning.plan import Plan
 from preflight.planning.selection import Selection
 from preflight.probing import ranks
 from preflight.probing.explorer import Explorer
+from preflight.probing.meter import DeviceName
 from preflight.probing.prober import Prober, open_meter, probing
-from preflight.probing.workload import Order, Workload
+from preflight.probing.workload import Batches, Order, Workload
 
 LITTLE = 4  # clips a batch; with fewer, the remedies are measured
 USUAL_SHARE = 0.99  # of the clips; where nothing fits, one freak should not make every remedy look useless
+MOST_TRIALS = 4
 MOST_CLIPS = 256  # a remedy that gives this many has solved the problem
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainerWorkload(Workload):
-    parts: TrainerParts
-    chosen: TrainerSetup
+    steps: Steps
     effective_batch_size: int | None = None
-    measure_remedies: bool | None = None  # default: only when little or nothing fits
+    measure_remedies: bool | None = None  # default: only where the largest batch size is below...
+    little: int = LITTLE  # ...this, or nothing fits
+
+    @property
+    def parts(self) -> TrainerParts:
+        return self.steps.parts
+
+    @property
+    def chosen(self) -> TrainerSetup:
+        return self.steps.setup
+
+    def with_steps(self, steps: Steps) -> TrainerWorkload:
+        return dataclasses.replace(
+            self,
+            steps=steps,
+            train_step=steps.train,
+            eval_step=steps.evaluate,
+            state=[steps.model, steps.optimizer, steps.scaler],
+            setup=Setup.of("hf", steps.setup),
+            variant=repr(steps.setup),
+        )
 
     @contextmanager
     def changed(self, **changes: object) -> Iterator[TrainerWorkload]:
         """The same model with other fields of :class:`TrainerSetup`, for the length of the block."""
         setup = structs.replace(self.chosen, **changes)
         with configured(self.parts, setup):
-            yield dataclasses.replace(self, **_stepping(self.parts, setup))
+            yield self.with_steps(Steps(self.parts, setup))
 
     def set_up_for(self, order: Order) -> AbstractContextManager[Workload]:
         size = self.effective_batch_size
@@ -54,25 +75,42 @@ class TrainerWorkload(Workload):
         changes: dict[str, object] = {"effective_batch_size": size}
         if order.corpus.is_sample:  # the Trainer cannot group a stream
             changes |= {"streams": True, "sampling_arguments": {}}
-        each = math.ceil((size or 1) / (order.world_size or ranks.world_size()))
-        if each > 1 and self.accumulation_steps == 1:
-            # Accumulating keeps gradients alive through the forward pass, so find out first whether it will be needed.
-            with self.changed() as plain:
-                at_once = plain._largest_batch(self._largest_clip(order), each + 1, order, "Sizing")
-            changes["holds_gradients"] = at_once.batch_size <= each
-        return self.changed(**changes)
+        if order.dev is not None and order.dev.is_sample:
+            changes["dev_streams"] = True
+        # Accumulating keeps gradients alive through the forward pass. The trial finds out if it can be done without.
+        accumulates = (size or 1) > (order.world_size or ranks.world_size())
+        return self.changed(**changes, holds_gradients=accumulates and self.accumulation_steps == 1)
 
     def corpora_to_probe(self, order: Order) -> tuple[Corpus, Corpus | None]:
-        """The probes end at the longest clip that is kept. Without a dev set, evaluation is measured on these too."""
-        probed = dataclasses.replace(order.corpus, seconds=np.where(self._kept(order), order.corpus.seconds, np.nan))
-        return probed, order.dev or probed
+        """The probes end at the longest clip that is kept, or that can come from rows which were not scanned."""
+        kept, request = self._kept(order), order.request
+        train = dataclasses.replace(order.corpus, seconds=np.where(kept, order.corpus.seconds, np.nan))
+        dev, limits = order.dev or train, dev_limits(self.limits)
+        if limits.max_cut_seconds and dev_is_open(self.chosen, limits, order.dev is not None):
+            dev = _with_grown_clip(dev, Selection(dev).for_model(limits).require_some().kept, limits)
+        if self.chosen.streams:
+            train = _with_grown_clip(train, kept, asked_limits(self.limits, None, request.max_cut_seconds))
+        return train, dev
 
-    def worst_batches(self, plan: Plan) -> tuple[Shape, ...]:
-        return sizing.worst_batches(plan)
+    def confirmed(
+        self, plan: Plan, confirm_buckets: Callable[[Plan], Plan], device: DeviceName, progress: bool
+    ) -> Plan:
+        shortfall = 0
+        for _ in range(MOST_TRIALS):
+            unproven = structs.replace(plan, profile=with_setup(plan.profile, ran=None))
+            plan = confirm_buckets(sizing.with_room_to_wait(unproven, shortfall))
+            try:
+                return trial.tried(plan, self, self.steps, device, progress)
+            except trial.Shortfall as over:
+                shortfall = max(over.bytes, 1)
+        raise NothingFits(
+            "Nothing fits: even one clip runs out of memory beside the other batches of its update. What would help: "
+            "a smaller effective batch; shorter clips (max_cut_seconds); a larger GPU."
+        )
 
     def with_remedies(self, plan: Plan, order: Order) -> Plan:
         answer = sizing.answer(plan)
-        little = answer.largest_batch_size < min(LITTLE, plan.kept_cuts)
+        little = answer.largest_batch_size < min(self.little, sizing.Sizing(plan).most_size)
         if not (little if self.measure_remedies is None else self.measure_remedies):
             return plan
         measured = self._remedies(structs.replace(answer.worst_batch, cuts=1), order)
@@ -143,14 +181,29 @@ class TrainerWorkload(Workload):
 
 
 def workload_for(
-    parts: TrainerParts, setup: TrainerSetup, name: str, tokenizer: TokenizerLike | None
+    parts: TrainerParts,
+    setup: TrainerSetup,
+    name: str,
+    tokenizer: Tokenizer,
+    batches: Batches | None = None,
+    eval_batches: Batches | None = None,
 ) -> TrainerWorkload:
-    limits = parts.architecture.limits()
-    return TrainerWorkload(parts=parts, limits=limits, name=name, tokenizer=tokenizer, **_stepping(parts, setup))
-
-
-def _stepping(parts: TrainerParts, setup: TrainerSetup) -> dict[str, Any]:
     steps = Steps(parts, setup)
-    described = {"chosen": setup, "setup": Setup.of("hf", setup), "variant": repr(setup)}
-    state = [steps.model, steps.optimizer, steps.scaler]
-    return {"train_step": steps.train, "eval_step": steps.evaluate, "state": state, **described}
+    workload = TrainerWorkload(
+        steps.train,
+        name=name,
+        tokenizer=tokenizer,
+        limits=parts.architecture.limits(),
+        batches=batches,
+        eval_batches=eval_batches,
+        steps=steps,
+    )
+    return workload.with_steps(steps)
+
+
+def _with_grown_clip(corpus: Corpus, kept: np.ndarray, limits: Limits) -> Corpus:
+    seconds, tokens, repeats = corpus.seconds.copy(), corpus.tokens.copy(), corpus.repeats.copy()
+    growth = Growth(Shape(1, float(seconds[kept].max()), int(tokens[kept].max())), limits)
+    clip, row = growth.clip(growth.for_stream), np.flatnonzero(kept)[seconds[kept].argmax()]
+    seconds[row], tokens[row], repeats[row] = clip.seconds, clip.tokens, 0
+    return dataclasses.replace(corpus, seconds=seconds, tokens=tokens, repeats=repeats)

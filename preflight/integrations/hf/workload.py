@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from types import SimpleNamespace
-from typing import Any
 
 import torch
+from msgspec import structs
 
 from preflight.corpus import hf_tokenizers
 from preflight.corpus.tokenizers import TokenizerLike, as_tokenizer
@@ -30,8 +30,15 @@ def hf_workload(
     freeze_encoder: bool = False,
     vocabulary: int | None = None,
     beams: int | None = None,
+    streaming: bool = False,
+    resamples: bool = False,
 ) -> TrainerWorkload:
-    """
+    """A Hugging Face model as a :class:`preflight.Workload`, set up as the Trainer would.
+
+    >>> workload = preflight.hf.workload("openai/whisper-tiny", precision="bf16")
+    >>> workload.limits.max_tokens
+    448
+
     :param name: a model's name on the Hub, or its folder. No weights are read.
     :param tokenizer: default: the model's, or characters if it has none.
     :param optimizer: a value of ``TrainingArguments.optim``. Default: the Trainer's.
@@ -39,9 +46,12 @@ def hf_workload(
     :param freeze_encoder: Whisper's whole encoder.
     :param vocabulary: output symbols. Default: the configuration's or, for CTC, the tokenizer's.
     :param beams: for a seq2seq model, evaluation generates with this many (default 1), or with 0 only takes the loss.
+    :param streaming: the data is only a sample of what the Trainer will stream.
+    :param resamples: the dataset already brings the audio to the model's rate.
     """
     switches = {"freeze_feature_encoder": freeze_feature_encoder, "freeze_encoder": freeze_encoder}
-    _check_options(precision, {"gradient_checkpointing": gradient_checkpointing, **switches}, vocabulary, beams)
+    others = {"gradient_checkpointing": gradient_checkpointing, "streaming": streaming, "resamples": resamples}
+    _check_options(precision, others | switches, vocabulary, beams)
     device = resolve_device(device)
     counter = hf_tokenizers.load(name) if tokenizer is None else as_tokenizer(tokenizer)
     pieces = counter.vocabulary_size if counter else None
@@ -62,21 +72,23 @@ def hf_workload(
         model.config.use_cache = defaults["use_cache"]
     trainer = object.__new__(transformers.Trainer)
     vars(trainer).update(model=model, args=SimpleNamespace(**defaults), optimizer=None, optimizer_cls_and_kwargs=None)
-    parts = TrainerParts(architecture, trainer, device, architecture.made_up_batch)
+    parts = TrainerParts(architecture, trainer, device)
     setup = describe_setup(
         parts,
         precision=precision,
         checkpointing=bool(gradient_checkpointing),
         optimizer=optimizer or defaults["optim"],
+        streams=bool(streaming),
+        resamples=bool(resamples),
         frozen=frozen[0] if frozen else None,
         beams=int(architecture.is_seq2seq) if beams is None else beams,
-        sampling_arguments={} if architecture.window_seconds else grouping_arguments(),
+        sampling_arguments={} if architecture.window_seconds or streaming else grouping_arguments(),
     )
     configure(parts, setup)
     return workload_for(parts, setup, f"hf:{name}", as_tokenizer(counter))
 
 
-def default_arguments() -> dict[str, Any]:
+def default_arguments() -> dict[str, object]:
     """The fields of the installed ``TrainingArguments``."""
     return {field.name: field.default for field in dataclasses.fields(transformers.TrainingArguments)}
 
@@ -90,9 +102,9 @@ def checkpointing_argument() -> str:
     return "activation_checkpointing" if "activation_checkpointing" in default_arguments() else "gradient_checkpointing"
 
 
-def describe_setup(parts: TrainerParts, precision: str, beams: int, **choices: Any) -> TrainerSetup:
+def describe_setup(parts: TrainerParts, precision: str, beams: int, **choices: object) -> TrainerSetup:
     architecture = parts.architecture
-    return TrainerSetup(
+    described = TrainerSetup(
         precision="fp32" if precision == "fp16" and parts.device.type == "cpu" else precision,  # as accelerate does
         beams=beams,
         is_seq2seq=architecture.is_seq2seq,
@@ -101,20 +113,21 @@ def describe_setup(parts: TrainerParts, precision: str, beams: int, **choices: A
         inputs=architecture.input_bytes(),
         outputs=architecture.output_bytes(generates=beams > 0),
         checkpointing_argument=checkpointing_argument(),
+        default_optimizer=str(default_arguments()["optim"]),
         transformers_version=transformers.__version__,
-        **choices,
     )
+    return structs.replace(described, **choices)
 
 
-def _check_options(precision: str, switches: dict[str, Any], vocabulary: int | None, beams: int | None) -> None:
+def _check_options(precision: str, switches: dict[str, bool], vocabulary: int | None, beams: int | None) -> None:
     if not isinstance(precision, str) or precision not in PRECISIONS:
         raise InputError(f"precision is {precision!r}, expected one of {', '.join(PRECISIONS)}.")
     for option, value in switches.items():
         if value not in (True, False):
             raise InputError(f"{option} is {value!r}, expected true or false.")
-    for option, value, least in (("vocabulary", vocabulary, 3), ("beams", beams, 0)):
-        if value is not None and not (type(value) is int and value >= least):
-            raise InputError(f"{option} is {value!r}, expected a whole number, {least} or more.")
+    for option, number, least in (("vocabulary", vocabulary, 3), ("beams", beams, 0)):
+        if number is not None and not (type(number) is int and number >= least):
+            raise InputError(f"{option} is {number!r}, expected a whole number, {least} or more.")
 
 
 def _build(name: str, device: torch.device, vocabulary: int | None, pieces: int | None) -> Architecture:
@@ -140,7 +153,7 @@ def _build(name: str, device: torch.device, vocabulary: int | None, pieces: int 
     else:
         raise InputError(
             f"{name} is a {config.model_type} model, neither CTC nor speech-to-text seq2seq. Give its Trainer to "
-            "preflight.hf.run, or write a workload: --model file.py:function."
+            "preflight.hf.prepare, which measures your own batches."
         )
     with device:
         model = family.from_config(config)
