@@ -17,6 +17,7 @@ RATE = 16_000
 SYMBOLS = ["<pad>", "<s>", "</s>", "<unk>", "|", "'", *string.ascii_lowercase]
 WORDS = "the quick brown fox will see a little green tree and good books all week".split()
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+QUIET = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
 CONVOLUTIONS = {"conv_dim": (16,) * 7, "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
 
 
@@ -114,8 +115,7 @@ def make_trainer(folder, train, dev, output, model=None, kind=None, collator=Non
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves an earlier Trainer's there
     model = build_model(folder) if model is None else model
     extractor, prefix = processor_of(folder)[0], "Seq2Seq" * model.config.is_encoder_decoder
-    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
-    args = getattr(transformers, f"{prefix}TrainingArguments")(str(output), use_cpu=True, **{**quiet, **arguments})
+    args = getattr(transformers, f"{prefix}TrainingArguments")(str(output), use_cpu=True, **{**QUIET, **arguments})
     return (kind or getattr(transformers, f"{prefix}Trainer"))(
         model=model,
         args=args,
