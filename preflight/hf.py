@@ -58,7 +58,7 @@ def prepare(
         require_measurable(trainer)
         require_map_style(trainer)
     with open_trainer(trainer, processor, sample_rows, effective_batch_size, plan_options, progress) as live:
-        plan = live.up_to_an_update().plan(memory)
+        plan = live.up_to_an_update(vary_batch_size).plan(memory)
     require_small_loss(plan, max_loss)
     changes, mean_batch_size = in_place.set_up(trainer, plan, vary_batch_size, processor)
     has_lost = plan.dropped or (plan.validation and plan.validation.dropped)

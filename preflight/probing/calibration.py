@@ -98,7 +98,7 @@ def calibrate(
             device=device_facts,
             steps=prober.steps,
             calibration_steps=prober.steps,
-            planned_runs=planned_runs(prober.steps, prober.steps / prober.runs),
+            planned_runs=workload.planned_runs or planned_runs(prober.steps, prober.steps / prober.runs),
             buckets_only=workload.batches is not None,
             ooms=prober.ooms,
             notes=tuple(prober.notes),

@@ -93,6 +93,7 @@ class Workload:
     batches: Batches | None = None  # train_step then gets these in place of a shape
     eval_batches: Batches | None = None  # and eval_step these
     trains: bool = True  # or train_step is a validation step, which no optimizer follows
+    planned_runs: int | None = None  # for the plan's own batches, where the framework's advice needs runs too
 
     def __post_init__(self) -> None:
         if not callable(self.train_step) or not (self.eval_step is None or callable(self.eval_step)):

@@ -39,6 +39,8 @@ from preflight.samplers.prepare.rows import row_batches
 if TYPE_CHECKING:
     from transformers import Trainer
 
+UNUSED_BUCKET_RUNS = 8
+
 
 @dataclass(frozen=True)
 class Live:
@@ -48,12 +50,13 @@ class Live:
     options: Mapping[str, Any]  # the plan's
     progress: bool
 
-    def up_to_an_update(self) -> Live:
+    def up_to_an_update(self, uses_buckets: bool) -> Live:
         """No larger batch would be used, and a real collator makes large ones slowly. Nor would a remedy be."""
         workload = self.workload
         each = math.ceil((workload.effective_batch_size or 1) / (self.options.get("world_size") or ranks.world_size()))
         limits = structs.replace(workload.limits, max_cuts=max(each, int(workload.chosen.given[EVAL_SIZE])))
-        return replace(self, workload=replace(workload, limits=limits, little=0))
+        runs = None if uses_buckets else UNUSED_BUCKET_RUNS
+        return replace(self, workload=replace(workload, limits=limits, little=0, planned_runs=runs))
 
     def plan(self, memory: str | int | None, measure_remedies: bool | None = None) -> Plan:
         workload = replace(self.workload, measure_remedies=measure_remedies)

@@ -125,7 +125,10 @@ class Sizing:
         return held + queued + self.output_copies * setup.outputs.of(batch)
 
     def training_peak(self, batch: Shape) -> int:
-        return _peak(self.plan.profile.train, self.training.shapes(batch)) + self.beside_training(batch)
+        """While the Trainer fetches an update it still has the last, which can be more than a step needs."""
+        curve = self.plan.profile.train
+        fetching = curve.resident_bytes + (self.steps_for(batch.cuts) + 1) * self.setup.inputs.of(batch)
+        return max(_peak(curve, self.training.shapes(batch)), fetching) + self.beside_training(batch)
 
     def eval_peak(self, batch: Shape, train: Shape) -> int:
         curve = self.plan.profile.for_validation().train
@@ -289,7 +292,8 @@ def with_room_to_wait(plan: Plan, shortfall: int = 0) -> Plan:
         if plan.corpus is None:
             break
         clip = sizing.fitting_clip()
-        beside = max(sizing.beside_training(clip), sizing.beside_evaluation(sizing.evaluation.growth.seen, clip))
+        unfitted = sizing.training_peak(clip) - _peak(plan.profile.train, (clip,))
+        beside = max(unfitted, sizing.beside_evaluation(sizing.evaluation.growth.seen, clip))
         waiting = max(beside, model.waiting_bytes + (shortfall or sizing.room // 100))
         profile = structs.replace(plan.profile, model=structs.replace(model, waiting_bytes=waiting))
         plan, shortfall = (

@@ -102,6 +102,7 @@ class _Moments:
         size = self._batch_bytes[self.asked] = max(self._batch_bytes.get(self.asked, 0), _bytes_of(batch))
         steps = self._sizing.steps_for(self.asked.cuts)
         waiting = self._held(self._sizing.batches_alive(steps, self._sizing.setup.streams) - 1, size)
+        self._held(steps, size)  # for a moment, while the Trainer fetches an update and still has the last
         self._steps.update(batch, holds_gradients=steps > 1)
         del waiting
 
@@ -185,4 +186,4 @@ class _Search:
 
 
 def _bytes_of(value: object) -> int:
-    return sum(leaf.numel() * leaf.element_size() for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor))
+    return sum(leaf.untyped_storage().nbytes() for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor))

@@ -23,6 +23,7 @@ from preflight.memory.shape import Shape
 from preflight.planning.nothing_fits import OverBudget
 from preflight.planning.plan import Plan
 from preflight.planning.selection import Selection
+from preflight.planning.trials import FEWEST_RUNS
 from preflight.probing import ranks
 from preflight.probing.explorer import Explorer
 from preflight.probing.meter import DeviceName
@@ -38,6 +39,7 @@ MOST_CLIPS = 256  # a remedy that gives this many has solved the problem
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainerWorkload(Workload):
     steps: Steps
+    planned_runs: int | None = FEWEST_RUNS
     effective_batch_size: int | None = None
     measure_remedies: bool | None = None  # default: only where the largest batch size is below...
     little: int = LITTLE  # ...this, or nothing fits

@@ -186,10 +186,16 @@ def test_an_audio_language_model_with_a_prompt_and_padding_to_multiples(tmp_path
         soundfile.write(row["path"], noise(seconds), hf.RATE)
     processor = parts.processor_for([text for _, text in pairs], 300)
     collator = parts.Collator(processor, 32)
+
+    def collate(batch):
+        with torch.utils._python_dispatch._disable_current_modes():  # on a GPU, the collator's own work is not there
+            made = collator(batch)
+        return {name: value.clone(memory_format=torch.contiguous_format) for name, value in made.items()}
+
     trainer = transformers.Trainer(
         parts.build_model(vocabulary=4000, audio_width=8, audio_layers=1, width=16, layers=1),
         arguments(tmp_path, per_device_train_batch_size=6, num_train_epochs=2, remove_unused_columns=False),
-        collator,
+        collate,
         datasets.Dataset.from_list(files),
         {"first": files[:2], "second": files[-2:]},
         processing_class=processor,
