@@ -94,7 +94,7 @@ class TrainerAdvice(Advice):
         """What would run evaluation out of memory at any batch size."""
         dev = self.plan.validation
         too_large = dev is not None and any(found.kind == "cannot_fit" for found in dev.dropped)
-        return [self._longest_dev_clip()] * too_large + [self._stored_outputs()] * self._outputs_overflow
+        return ([self._longest_dev_clip()] if too_large else []) + [self._stored_outputs()] * self._outputs_overflow
 
     @property
     def _outputs_overflow(self) -> bool:
