@@ -65,7 +65,7 @@ def test_version_1_keeps_each_frameworks_advice():
     recipe, trainer = (Plan.from_file(RELEASED / f"plan-v1-{name}.json") for name in ("icefall", "trainer"))
     assert "transducer/train.py --world-size 2" in advice_for(recipe).paste()["flags"]
     assert recipe.profile.model.loaders.world_size == 2
-    assert trainer.for_trainer().effective_batch_size == 16 and len(trainer.profile.remedies) > 2
+    assert trainer.profile.setup.values["effective_batch_size"] == 16 and len(trainer.profile.remedies) > 2
 
 
 def test_a_version_1_profile_still_matches_its_model():

@@ -296,10 +296,11 @@ def with_room_to_wait(plan: Plan, shortfall: int = 0) -> Plan:
         beside = max(unfitted, sizing.beside_evaluation(sizing.evaluation.growth.seen, clip))
         waiting = max(beside, model.waiting_bytes + (shortfall or sizing.room // 100))
         profile = structs.replace(plan.profile, model=structs.replace(model, waiting_bytes=waiting))
-        plan, shortfall = (
-            planner.replan(plan, profile, plan.corpus, plan.validation.corpus if plan.validation else None),
-            0,
-        )
+        try:
+            plan = planner.replan(plan, profile, plan.corpus, plan.validation.corpus if plan.validation else None)
+        except NothingFits:
+            break
+        shortfall = 0
         if whole - plan.kept_seconds > MOST_GIVEN_UP * whole:
             break
     raise first.refusal()

@@ -90,7 +90,7 @@ def test_another_dataset_with_larger_clips_is_neither_cut_down_nor_let_through(m
     model, (_, path) = measured
     corpus = preflight.scan(hf.write_manifest(tmp_path / "cuts.jsonl", PAIRS), tokenizer=model)
     plan = preflight.plan(corpus, preflight.Profile.from_file(path))
-    with pytest.raises(preflight.InputError, match="clips of up to 6.0 s.*plan again"):
+    with pytest.raises(preflight.InputError, match="clips of up to 6 s.*plan again"):
         preflight.hf.filter_dataset(hf.prepared_rows(model, [(6.0, "a fox")]), plan)
 
 
@@ -141,11 +141,11 @@ def test_check_is_right_on_both_sides_of_the_largest_batch_size(measured, tmp_pa
         clips = [worst[0]] * (6 * size - 3) + [worst[1]] * 3
         return cli("check", manifest, *how), hf.make_trainer(model, clips, worst[1:], tmp_path, **more)
 
-    result, trainer = checked(4)
-    assert result.exit_code == 0 and result.words.count("Safe: batch size 4 with 3 accumulation steps") == 1
-    assert hf.peaks_of(trainer, "32MiB")
     result, trainer = checked(5)
-    assert result.exit_code == 1 and "per_device_train_batch_size=3, gradient_accumulation_steps=5" in result.words
+    assert result.exit_code == 0 and result.words.count("Safe: batch size 5 with 3 accumulation steps") == 1
+    assert hf.peaks_of(trainer, "32MiB")
+    result, trainer = checked(6)
+    assert result.exit_code == 1 and "per_device_train_batch_size=3, gradient_accumulation_steps=6" in result.words
     with pytest.raises(torch.cuda.OutOfMemoryError):
         hf.peaks_of(trainer, "32MiB")
 

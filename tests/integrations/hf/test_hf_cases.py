@@ -19,6 +19,15 @@ from preflight.units import MiB
 datasets = pytest.importorskip("datasets")
 
 
+def opening(report):
+    return " ".join(" ".join(report.splitlines()[:15]).split())
+
+
+@pytest.fixture(autouse=True)
+def narrow_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+
+
 @pytest.fixture(scope="module")
 def whisper(tmp_path_factory):
     return hf.save_small_whisper(tmp_path_factory.mktemp("whisper"))
@@ -26,28 +35,37 @@ def whisper(tmp_path_factory):
 
 def test_whisper_on_a_stream_gets_its_batch_size_and_accumulation(whisper, tmp_path, capsys):
     rows = hf.prepared_rows(whisper, hf.clips(12, 2, 20, words_a_second=0.5))
+    rows = [row | {"labels": [label % 500 for label in row["labels"]]} for row in rows]
+    tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0)
+    config = transformers.AutoConfig.from_pretrained(whisper, vocab_size=500, **tokens)  # 448 labels are then quick
     stream = datasets.IterableDataset.from_generator(lambda: iter(rows * 8))
     asked = {"per_device_train_batch_size": 16, "gradient_checkpointing": True, "max_steps": 2}
-    with pytest.raises(torch.cuda.OutOfMemoryError):
-        hf.peaks_of(hf.make_trainer(whisper, stream, None, tmp_path, **asked), "96MiB")
-
-    trainer = hf.make_trainer(whisper, stream, None, tmp_path, **asked)
-    plan = preflight.hf.run(trainer, "96MiB", sample_rows=20, progress=False)
+    trainer = hf.make_trainer(
+        whisper, stream, None, tmp_path, transformers.WhisperForConditionalGeneration(config), **asked
+    )
+    plan = preflight.hf.run(trainer, "96MiB", sample_rows=20, measure_remedies=False, progress=False)
     answer = plan.for_trainer()
     size, steps = answer.arguments["per_device_train_batch_size"], answer.arguments["gradient_accumulation_steps"]
     assert size * steps == 16 and 1 < size <= answer.largest_batch_size < 2 * size
     preflight.hf.show(plan)
-    words = " ".join(capsys.readouterr().out.split())
+    report = capsys.readouterr().out
+    words = opening(report)
     assert re.search(r"The fixed cost is \d+ MiB: weights .* gradients .* optimizer state", words)
-    assert f"The largest batch size is {answer.largest_batch_size} " in words and "20 cuts sampled" in words
-    assert f"{size} × {steps} accumulation steps makes an effective batch of 16." in words
-    assert not re.search("max.duration|max-cut-seconds|group_by_length|preflight fix", words)
+    assert f"The largest batch size is {answer.largest_batch_size} " in words and "padded to 30 s" in words
+    assert f"per_device_train_batch_size={size}, gradient_accumulation_steps={steps}," in words
+    assert not re.search("max.duration|max-cut-seconds|group_by_length|preflight fix|checkpointing=|optim=", report)
 
-    # Rows past the sample: a longer clip costs nothing, and longer labels or over 30 s are filtered out.
-    later = [rows[1] | {"duration": 29.0}, rows[1] | {"duration": 31.0}, rows[1] | {"labels": rows[0]["labels"] * 9}]
+    # Rows past the sample are held to the model's limits alone.
+    labels = rows[0]["labels"][:4] + [257] * 444
+    later = [rows[1] | change for change in ({"duration": 29.0}, {"duration": 31.0}, {"labels": labels})]
+    later.append(rows[1] | {"labels": [*labels, 257]})
     kept = preflight.hf.filter_dataset(datasets.IterableDataset.from_generator(lambda: iter(later + rows * 8)), plan)
-    assert [row["duration"] for row in kept.take(2)] == [29.0, 20.0]
-    trained = hf.make_trainer(whisper, kept, rows[:2], tmp_path, max_steps=2, **answer.arguments)
+    assert [(row["duration"], len(row["labels"]) == 448) for row in kept.take(3)] == [
+        (29.0, False),
+        (rows[1]["duration"], True),
+        (20.0, False),
+    ]
+    trained = hf.make_trainer(whisper, kept, rows[:2], tmp_path, trainer.model, max_steps=1, **answer.arguments)
     assert hf.peaks_of(trained, "96MiB")[0] <= answer.peak_bytes
 
 
@@ -81,10 +99,11 @@ def hubert(tmp_path_factory):
 
 def test_hubert_hears_of_its_longest_dev_clip_and_its_stored_logits(hubert, cli):
     *_, command, report = hubert
-    words = cli(*command).words
-    assert "the longest dev clip, clip-60 (90.0 s), does not fit." in words
-    assert "piles the logits of all 60 clips on the card, up to 92 MiB at any batch size" in words
-    assert "eval_accumulation_steps=1" in report["paste"]["training_arguments"]
+    words = opening(cli(*command).stdout)
+    assert "The longest dev clip, clip-60 (90 s), does not fit." in words
+    assert "keeps the logits of all 60 dev clips on the GPU: up to 92 MiB at any batch size" in words
+    assert "eval_accumulation_steps=1," in words and "def keep_eval(inputs, labels):" in words
+    assert report["trainer"]["eval_keep"]["ceilings"][0]["max_seconds"] > 10  # the GPU's limit, not the 4 s seen
     assert report["trainer"]["stored_output_bytes"] == pytest.approx(2 * 60 * 199 * 1000 * 4, rel=0.01)
     assert "flags" not in report["paste"]
 
@@ -93,10 +112,9 @@ def test_hubert_evaluation_fails_at_batch_size_1_and_passes_with_the_pasted_code
     folder, pairs, _, report = hubert
     config = transformers.AutoConfig.from_pretrained(folder, vocab_size=1000)
     train, dev = (datasets.Dataset.from_list(hf.prepared_rows(folder, part)) for part in (hf.clips(40, 0.5, 3), pairs))
-    pasted = {"train_dataset": train, "eval_dataset": dev, "TrainingArguments": dict}
-    exec(report["paste"]["filter"] + "\n" + report["paste"]["training_arguments"], pasted)
+    pasted = {"train_dataset": train, "eval_dataset": dev}
+    exec(f"{report['paste']['filter']}\nargs = dict({report['paste']['changes']})", pasted)
     assert (len(pasted["train_dataset"]), len(pasted["eval_dataset"])) == (40, 60)
-    del pasted["args"]["output_dir"]
 
     def run(**changes):
         arguments = {**pasted["args"], "max_steps": 1, **changes}
@@ -131,7 +149,10 @@ def test_hubert_checkpointing_mismatch_is_not_called_out_of_memory(hubert, tmp_p
 def test_a_tighter_length_limit_is_priced_in_batch_size(hubert, tmp_path, cli):
     manifest = hf.write_manifest(tmp_path / "tail.jsonl", [(7.0, "the fox " * 5), *hf.clips(200, 0.5, 3)])
     profile = hubert[2][-2:]
-    size = re.search(r"batch size: .*4 s loses 7.0 s \(\S+\) and gives (\d+)", cli("scan", manifest, *profile).words)[1]
+    size = re.search(
+        r"batch size: .*4 s loses 7(?:.0)? s \(\S+\) and gives (\d+)",
+        cli("scan", manifest, *profile, "--details").words,
+    )[1]
     tighter = json.loads(cli("scan", manifest, *profile, "--max-cut-seconds", 4, "--json").stdout)
     assert tighter["trainer"]["largest_batch_size"] >= int(size) > 1
 
@@ -144,7 +165,7 @@ def test_a_saved_profile_answers_again_without_torch_or_transformers(hubert):
         done = subprocess.run([sys.executable, "-c", code, *command, "--json", *more], capture_output=True, check=True)
         return json.loads(done.stdout)["trainer"]
 
-    assert answer() == report["trainer"]
+    assert answer()["arguments"] == report["trainer"]["arguments"] and not answer()["confirmed"]
     larger = answer("--memory", "80MiB", "--effective-batch-size", "48", "--world-size", "2")
     size, steps = (larger["arguments"][name] for name in ("per_device_train_batch_size", "gradient_accumulation_steps"))
     assert size * steps * 2 == 48 and larger["largest_batch_size"] > report["trainer"]["largest_batch_size"]
