@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import datasets
@@ -94,10 +95,8 @@ def main(arguments, folder):
     with meter.capped():
         failures = meter.failed_allocations()
         torch.cuda.reset_peak_memory_stats()
-        try:
+        with suppress(torch.cuda.OutOfMemoryError):
             trainer.train()
-        except torch.cuda.OutOfMemoryError:
-            pass
         device = meter.describe()
         result["ooms"] = meter.failed_allocations() - failures
 

@@ -183,17 +183,19 @@ class Sizing:
     def refusal(self) -> NothingFits:
         """For a plan whose longest clip fits alone, but not with what the Trainer holds beside it."""
         batching, seconds = self.batching, self.fitting_clip().seconds
-        trains = batching.peak_bytes <= self.room
+        in_evaluation = batching.peak_bytes <= self.room < batching.eval_peak_bytes
         clip, needed = (
-            (batching.evaluation, batching.eval_peak_bytes) if trains else (batching.train, batching.peak_bytes)
+            (batching.evaluation, batching.eval_peak_bytes) if in_evaluation else (batching.train, batching.peak_bytes)
         )
         helps = ["a smaller effective batch (--effective-batch-size)"] * (batching.accumulation_steps > 1)
         if seconds < batching.train.seconds and not self.plan.profile.limits.pads_to_seconds:
             helps.append(f"leaving out clips over {seconds:g} s (--max-cut-seconds {seconds:g})")
+        stage = "evaluation" if in_evaluation else "training"
+        over = f"needs {format_bytes(needed)}" if needed > self.room else "runs out of memory"
+        waits = f"The Trainer keeps all {batching.accumulation_steps} batches of an update on the GPU. "
         return NothingFits(
-            f"Nothing fits: one clip of {format_seconds(clip.seconds)} needs {format_bytes(needed)} in "
-            f"{'evaluation' if trains else 'training'}, and {format_bytes(self.room)} are free. The Trainer keeps all "
-            f"{batching.accumulation_steps} batches of an update on the GPU. "
+            f"Nothing fits: one clip of {format_seconds(clip.seconds)} {over} in {stage}, "
+            f"and {format_bytes(self.room)} are free. {waits * (batching.accumulation_steps > 1)}"
             f"What would help: {'; '.join([*helps, 'a larger GPU'])}."
         )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import numpy as np
 from msgspec import structs
@@ -99,8 +99,10 @@ class TrainerWorkload(Workload):
     ) -> Plan:
         shortfall = 0
         for _ in range(MOST_TRIALS):
-            unproven = structs.replace(plan, profile=with_setup(plan.profile, ran=None))
-            plan = confirm_buckets(sizing.with_room_to_wait(unproven, shortfall))
+            plan = structs.replace(plan, profile=with_setup(plan.profile, ran=None))
+            with suppress(*[NothingFits] * (not shortfall)):  # the fit alone refuses nothing: a run may find room
+                plan = sizing.with_room_to_wait(plan, shortfall)
+            plan = confirm_buckets(plan)
             try:
                 return trial.tried(plan, self, self.steps, device, progress)
             except trial.Shortfall as over:

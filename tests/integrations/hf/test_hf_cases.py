@@ -100,7 +100,7 @@ def hubert(tmp_path_factory):
 def test_hubert_hears_of_its_longest_dev_clip_and_its_stored_logits(hubert, cli):
     *_, command, report = hubert
     words = opening(cli(*command).stdout)
-    assert "The longest dev clip, clip-60 (90 s), does not fit." in words
+    assert "The longest dev clip, clip-60 (90.0 s), does not fit." in words
     assert "keeps the logits of all 60 dev clips on the GPU: up to 92 MiB at any batch size" in words
     assert "eval_accumulation_steps=1," in words and "def keep_eval(inputs, labels):" in words
     assert report["trainer"]["eval_keep"]["ceilings"][0]["max_seconds"] > 10  # the GPU's limit, not the 4 s seen
