@@ -41,7 +41,7 @@ def write_speech(manifest, folder):
 
 def _nemo_row(cut):
     place = {"audio_filepath": cut.recording.sources[0].source, "offset": cut.start, "duration": cut.duration}
-    return place | {"text": transcript(cut), "sampling_rate": RATE, "number": int(cut.id)}
+    return place | {"text": transcript(cut), "number": int(cut.id)}
 
 
 class Steps:

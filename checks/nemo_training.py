@@ -72,6 +72,7 @@ def oomptimizer(checkout, folder):
     command = [sys.executable, script, "-m", CLASS, "-c", folder / "recipe.yaml", "-b", str(bins), "--no-ddp"]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     found = {key: json.loads(value) for key, value in re.findall(r"(bucket_\w+)=(\[.*\])", output)}
+    print(found, file=sys.stderr)
     found |= {"use_bucketing": True, "num_buckets": len(found["bucket_batch_size"]), "batch_size": None}
     OmegaConf.save({"model": {"train_ds": found}}, folder / "oomptimizer.yaml")
     return {"probes": output.count("[BEGIN step]"), "probe OOMs": output.count("OOM!")}
