@@ -82,6 +82,17 @@ def test_a_model_that_pays_nothing_for_padding_is_measured_on_full_rows(cost):
     assert 0.8 < max(fills(model, [batch for _ in range(10) for batch in loader], loader)) <= 1
 
 
+def test_tokens_are_counted_as_the_collator_makes_them():
+    def as_bytes(batch):
+        return collate([row | {"text": row["text"].encode()} for row in batch], prompt=5, text_multiple=4)
+
+    rows = [row | {"text": "த " * 6} if row["id"] % 31 == 7 else row for row in ROWS]
+    model = Model(per_sample=20, per_token=100_000)
+    loader = prepared(plain(rows, shuffle=True, collate_fn=as_bytes), training(model))
+    assert loader.plan.corpus.tokens.tolist() == [as_bytes([row])["labels"].shape[1] for row in rows]
+    assert 0.9 < max(fills(model, [*loader, *loader], loader)) <= 1
+
+
 def test_a_second_text_counts_though_nobody_named_it():
     rows = [row | {"translation": sentence(90 if row["id"] % 23 == 0 else 5) + " a"} for row in ROWS]
 

@@ -29,6 +29,7 @@ from preflight.samplers.prepare.reach import tokenizer_in
 from preflight.samplers.prepare.row_order import OrderedBatches, RowOrder, Rows
 from preflight.samplers.prepare.rows import require_same_order, row_batches, scan_rows
 from preflight.samplers.prepare.worst import WorstBatches
+from preflight.token_unit import CHARACTERS
 
 WORKLOAD_INSTEAD = "Or describe the step with preflight.Workload, and use plan.sampler or plan.batch_sampler."
 
@@ -137,7 +138,7 @@ class RowData:
 
         def scanned() -> tuple[Corpus, list[np.ndarray]]:
             if reading.corpus is None:
-                return scan_rows(loader, tokenizer, reading.seconds, reading.progress)
+                return scan_rows(loader, tokenizer, reading.seconds, reading.progress, tokenizer.unit == CHARACTERS)
             given: Any = reading.corpus
             corpus = given if isinstance(given, Corpus) else scan(given, tokenizer=tokenizer, progress=reading.progress)
             require_same_order(dataset, corpus)

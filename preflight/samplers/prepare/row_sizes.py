@@ -32,6 +32,7 @@ class RowLayout:
     axis: int  # of time, if the audio is an array
     rate: float
     texts: tuple[Path, ...]
+    labels: tuple[Path, ...]  # the texts that are token ids, and differ in length
 
     @classmethod
     def of(cls, rows: Sequence[Any], needs_audio: bool) -> RowLayout:
@@ -64,8 +65,8 @@ class RowLayout:
         labels = [path for path in arrays if path not in floats and path != audio and "mask" not in _name(path)]
         strings = [path for path in values if any(_is_text(value, _name(path)) for value in values[path])]
         strings.sort(key=lambda path: (_name(path) not in TEXT_COLUMNS, -sum(_length(v) for v in values[path])))
-        texts = [*(path for path in labels if path in varying), *strings, *labels]
-        return cls(audio, axis, rate, tuple(dict.fromkeys(texts)))
+        telling = tuple(path for path in labels if path in varying)
+        return cls(audio, axis, rate, tuple(dict.fromkeys([*telling, *strings, *labels])), telling)
 
     def seconds(self, row: Any) -> float:
         value = None if self.audio is None else leaf_at(row, self.audio)

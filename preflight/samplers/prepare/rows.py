@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from statistics import correlation
 from typing import Any
@@ -22,6 +21,7 @@ from preflight.corpus.formats.measured import Measured
 from preflight.corpus.scanner import scan
 from preflight.corpus.tokenizers import Tokenizer
 from preflight.errors import InputError
+from preflight.samplers.prepare.collated import COLLATED, CollatedTokens, collated
 from preflight.samplers.prepare.contents import size_of
 from preflight.samplers.prepare.counting import Counter, with_counts
 from preflight.samplers.prepare.luck import Luck, randomness_restored
@@ -59,30 +59,16 @@ class _RowMaker:
         short, long = typical_rows(index, self)
         self._row_luck = row_luck(dataset, [short, long])
         samples = [[self._row(long, False)], [self._row(short, False)] * 3]
-        self._collate_luck = Luck.of(generators_in(collate), [partial(self._collated, rows) for rows in samples])
+        self._collate_luck = Luck.of(
+            generators_in(collate), [partial(collated, self._collate, rows) for rows in samples]
+        )
 
     def batch(self, rows: Sequence[int], shortened: bool) -> Any:
         loaded = {row: self._row(row, shortened) for row in set(rows)}
-        return self._collate_luck.worst(partial(self._collated, [loaded[row] for row in rows]), shortened)
+        return self._collate_luck.worst(partial(collated, self._collate, [loaded[row] for row in rows]), shortened)
 
     def _row(self, row: int, shortened: bool) -> Any:
         return self._row_luck.worst(lambda: self._dataset[row], shortened)
-
-    def _collated(self, rows: list[Any]) -> Any:
-        return self._collate([_own_copy(row) for row in rows])
-
-
-def _own_copy(row: Any) -> Any:
-    """Collators pop keys and extend lists. Copying a waveform that is a list, number by number, would be slow."""
-    if isinstance(row, dict):
-        row = copy.copy(row)
-        row.update({key: _own_copy(value) for key, value in row.items()})
-        return row
-    if type(row) in (list, tuple):
-        return (
-            row[:] if type(row) is list and row and isinstance(row[0], float | int) else type(row)(map(_own_copy, row))
-        )
-    return row
 
 
 def row_luck(dataset: Any, rows: Sequence[int]) -> Luck:
@@ -120,6 +106,7 @@ class _Sizes:
     luck: Luck
     tokenizer: Tokenizer
     seconds: Callable[[Any], float] | None
+    collator: CollatedTokens | None
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -127,39 +114,45 @@ class _Sizes:
     def __getitem__(self, number: int) -> list[float]:
         try:
             row = self.luck.worst(lambda: self.dataset[number]) if self.luck.matters else self.dataset[number]
+            made = self.collator.counts(row) if self.collator and row is not None else []
         except Exception as error:
             raise InputError(
-                f"The dataset fails on row {number} with {type(error).__name__}: {error}. Repair or remove the row."
+                f"Row {number} of the dataset fails with {type(error).__name__}: {error}. Repair or remove the row."
             ) from error
-        is_counted = isinstance(self.tokenizer, Counter)
         if row is None:
-            return [math.nan] + [0] * (is_counted + len(self.layout.texts))
+            columns = isinstance(self.tokenizer, Counter) + len(self.collator.labels if self.collator else ())
+            return [math.nan] + [0] * (columns + len(self.layout.texts))
         try:
             seconds = self.layout.seconds(row) if self.seconds is None else float(self.seconds(row))
         except ValueError as error:
             raise InputError(f"The dataset, row {number}: {error}. Repair or remove the row.") from None
         counted = [self.tokenizer(row)] if isinstance(self.tokenizer, Counter) else []
-        return [seconds, *counted, *self.layout.counts(row, self.tokenizer.encode)]
+        return [seconds, *counted, *made, *self.layout.counts(row, self.tokenizer.encode)]
 
 
 def scan_rows(
-    loader: DataLoader, tokenizer: Tokenizer, seconds: Callable[[Any], float] | None, progress: bool
+    loader: DataLoader,
+    tokenizer: Tokenizer,
+    seconds: Callable[[Any], float] | None,
+    progress: bool,
+    asks_collator: bool = False,
 ) -> tuple[Corpus, list[np.ndarray]]:
-    """Load every row once, with the loader's workers. Also returns the lengths of the rows' further texts."""
+    """Load every row once, with the loader's workers. Also returns the lengths of the rows' further texts.
+
+    :param asks_collator: where rows hold text and no token ids, count the tokens that the collator makes of them.
+    """
     dataset: Any = loader.dataset
-    if is_table(dataset) and seconds is None and not isinstance(tokenizer, Counter):
-        dataset = _cheap_view(dataset)
-    with randomness_restored(generators_in(dataset)):
-        spread = np.unique(np.linspace(0, len(dataset) - 1, SAMPLED_ROWS).astype(int)).tolist()
-        samples = {number: row for number in spread if (row := dataset[number]) is not None}
-        if not samples:
-            raise InputError(f"The dataset gives None for rows {spread}. Check that its audio can be read.")
-        by_size = sorted(samples, key=lambda number: size_of(samples[number]))
-        luck = row_luck(dataset, [by_size[len(by_size) // 2], by_size[-1]])
+    with randomness_restored(generators_in(dataset, loader.collate_fn)):
+        collator = CollatedTokens.of(loader.collate_fn, list(_samples(dataset).values())) if asks_collator else None
+        if is_table(dataset) and seconds is None and collator is None and not isinstance(tokenizer, Counter):
+            dataset = _cheap_view(dataset)
+        samples = _samples(dataset)
+        layout = RowLayout.of(list(samples.values()), seconds is None)
+        luck = row_luck(dataset, [list(samples)[len(samples) // 2], list(samples)[-1]])
         if len(luck.largest) > 1:
             message = "The rows' lengths are random, so each row is loaded %d times. Pass corpus= to skip this."
             logger.warning(message, len(luck.largest))
-        sizes: Any = _Sizes(dataset, RowLayout.of(list(samples.values()), seconds is None), luck, tokenizer, seconds)
+        sizes: Any = _Sizes(dataset, layout, luck, tokenizer, seconds, collator)
         reader = DataLoader(
             sizes,
             batch_size=ROWS_PER_TASK,
@@ -180,7 +173,16 @@ def scan_rows(
                 yield with_counts(chunk, table[:, 1:2].sum(axis=1))
 
         corpus = scan(Measured("the dataset", chunks()), tokenizer=tokenizer, progress=progress)
-    return corpus, list(np.concatenate(others).T)
+    return replace(corpus, token_unit=COLLATED) if collator else corpus, list(np.concatenate(others).T)
+
+
+def _samples(dataset: Any) -> dict[int, Any]:
+    """Some rows by their numbers, smallest first."""
+    spread = np.unique(np.linspace(0, len(dataset) - 1, SAMPLED_ROWS).astype(int)).tolist()
+    samples = {number: row for number in spread if (row := dataset[number]) is not None}
+    if not samples:
+        raise InputError(f"The dataset gives None for rows {spread}. Check that its audio can be read.")
+    return dict(sorted(samples.items(), key=lambda item: size_of(item[1])))
 
 
 def _cheap_view(table: Any) -> Any:
