@@ -72,7 +72,7 @@ class Steps:
 def summary(records, plan, cuts):
     """Of the records of all ranks and restarts."""
     peaks = [peak for record in records for peak in record["peaks"]]
-    served = {}
+    served, kept = {}, plan.kept_cuts if plan else cuts
     for record in records:
         for epoch, rows in record["rows"].items():
             served.setdefault(int(epoch), []).extend(rows)
@@ -81,7 +81,8 @@ def summary(records, plan, cuts):
         "steps": len(peaks),
         "OOMs": sum(record["num_ooms"] for record in records),
         "allocator retries": sum(record["num_alloc_retries"] for record in records),
-        "cuts missed": sum(cuts - len(set(rows)) for rows in served.values()),
+        "cuts left out": cuts - kept,
+        "kept cuts missed": sum(kept - len(set(rows)) for rows in served.values()),
         "cuts twice": sum(len(rows) - len(set(rows)) for rows in served.values()),
         "audio a step": f"{statistics.mean(s for record in records for s in record['seconds']):,.0f} s",
         "median fill": f"{statistics.median(peaks) / records[0]['room']:.1%}",

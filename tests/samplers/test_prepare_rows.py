@@ -301,10 +301,10 @@ def test_a_failing_step_is_shown_as_itself_with_its_rows_and_leaves_the_model_as
 
     def step(batch):
         own(batch)
-        if batch["labels"].shape[1] > 40:
-            raise IndexError("no such position")
+        if len(batch["ids"]) > 3:
+            raise KeyError("no such speaker")
 
-    with pytest.raises(IndexError, match="no such position"), caplog.at_level(logging.ERROR):
+    with pytest.raises(KeyError, match="no such speaker"), caplog.at_level(logging.ERROR):
         prepared(plain(), step)
     assert "'row " in caplog.text and model.state_dict() == before
 
