@@ -58,7 +58,7 @@ def train(way, folder):
 
 
 def export(folder):
-    data = [folder / "train.json", "--dev", folder / "dev.json"]
+    data = [folder / "train.json", "--dev", folder / "dev.json", "--keep-broken-cuts"]
     saved = ["--save-nemo", folder / "export.yaml", "--save-plan", folder / "export.plan.json"]
     model = ["--gpu", "0", "--model", f"nemo:{folder / 'recipe.yaml'}"]
     subprocess.run([sys.executable, "-m", "preflight", "scan", *data, *model, *saved], check=True, stdout=sys.stderr)

@@ -321,7 +321,7 @@ class Stream(data.IterableDataset):
         (plain(Stream()), {}, "__getitem__ and __len__"),
         (DataLoader(ROWS, batch_size=None), {}, "one row at a time"),
         (plain([]), {}, "has no rows"),
-        (plain([1, 2, 3]), {}, "Pass seconds="),
+        (plain([1, 2, 3], collate_fn=list), {}, "Pass seconds="),
         (plain(sampler=[0, 0, 0, 1]), {}, "cannot tell how a list chooses rows"),
         (plain(), {"tokens": lambda row: None}, "tokens= returned None"),
         (plain(), {"plan_file": "no/such/folder/plan.json"}, "cannot write here"),

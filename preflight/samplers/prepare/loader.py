@@ -57,7 +57,6 @@ def prepare(
     min_cut_seconds: float | None = None,
     max_cut_seconds: float | None = None,
     max_batch_seconds: float | None = None,
-    keep_broken_cuts: bool = False,
     max_loss: float = MAX_LOSS,
     split_between_ranks: bool = False,
     progress: bool = True,
@@ -102,7 +101,7 @@ def prepare(
             min_cut_seconds=min_cut_seconds,
             max_cut_seconds=max_cut_seconds,
             max_batch_seconds=max_batch_seconds,
-            keep_broken_cuts=keep_broken_cuts,
+            keep_broken_cuts=True,  # in buckets of their own, they make no other batch smaller
         )
         state = [*state, *reach.state_of(step)]
         chosen = resolve_device(_device_of(state) if device is None else device)
