@@ -55,8 +55,8 @@ def with_values(words: tuple[str, ...], values: Mapping[str, str | None]) -> tup
 def command_text(words: list[str], before: str = "") -> str:
     """Quoted for a shell, and broken between options. ``before`` is shell code that starts it."""
     groups = [before] if before else []
-    for previous, word in pairwise(["", *words]):
-        if not word.startswith("-") and previous.startswith("-") and previous != "--":
+    for number, (previous, word) in enumerate(pairwise(["", *words])):
+        if number == 1 or (not word.startswith("-") and previous.startswith("-") and previous != "--"):
             groups[-1] += f" {shlex.quote(word)}"
         else:
             groups.append(shlex.quote(word))
