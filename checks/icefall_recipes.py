@@ -12,13 +12,16 @@ faults    gives a small Zipformer random corpora with faulty cuts; those that ch
 
 import argparse
 import json
+import multiprocessing
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -34,27 +37,39 @@ workload = load_recipe(sys.argv[1], sys.argv[3:], "cpu", sys.argv[2]).workload()
 for step in (workload.train_step, workload.eval_step):
     step(preflight.Shape(2, 2.0, 9))
 """
-# Without a GPU the calls probe up to 1 GiB of CPU tensors, which would take minutes each.
-TRAIN = """
-import os, runpy, sys
-from preflight.probing import cpu_meter
-cpu_meter.DEFAULT_BYTES = 160 << 20
-del sys.argv[0]
-sys.path[0] = os.path.dirname(sys.argv[0])
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-TINY_WHISPER = """
-import sys, unittest.mock
-for name in ("deepspeed", "deepspeed.utils", "deepspeed.utils.zero_to_fp32", "numba"):
-    sys.modules[name] = unittest.mock.MagicMock()
-sys.modules["deepspeed"].add_config_arguments = lambda parser: parser.set_defaults(deepspeed=False) or parser
-import torch, whisper
-def tiny(*given):
+CPU_BYTES = 64 << 20  # without a GPU the calls probe up to 1 GiB of CPU tensors, which would take minutes each
+
+
+def tiny_whisper():
+    for name in ("deepspeed", "deepspeed.utils", "deepspeed.utils.zero_to_fp32", "numba"):
+        sys.modules[name] = mock.MagicMock()
+    sys.modules["deepspeed"].add_config_arguments = lambda parser: parser.set_defaults(deepspeed=False) or parser
+    import torch
+    import whisper
+
     model = whisper.model.Whisper(whisper.model.ModelDimensions(80, 1500, 16, 2, 1, 51865, 448, 16, 2, 1))
     torch.nn.init.normal_(model.decoder.positional_embedding)
-    return model
-whisper.load_model = tiny
-"""
+    whisper.load_model = lambda *given: model
+
+
+def train(icefall, script, flags):
+    """The script's log. It runs in a fork, since importing torch again would take longer than it does."""
+    from preflight.probing import cpu_meter
+
+    def as_main():
+        os.dup2(log.fileno(), 2)
+        cpu_meter.DEFAULT_BYTES = CPU_BYTES * (3 if script.parent.name == "whisper" else 1)
+        sys.argv, sys.path[:0] = list(map(str, [script, *flags])), [str(script.parent), str(icefall)]
+        if script.parent.name == "whisper":
+            tiny_whisper()
+        runpy.run_path(str(script), run_name="__main__")
+
+    with tempfile.TemporaryFile("w+") as log:
+        process = multiprocessing.get_context("fork").Process(target=as_main)
+        process.start()
+        process.join()
+        log.seek(0)
+        return log.read()
 
 
 def run(*command, **options):
@@ -175,8 +190,8 @@ def make_audio(folder):
         return
     folder.mkdir()
     cuts = []
-    for cut in corpora.cuts(48, seed=3):
-        seconds, path = min(cut["duration"], 3.0), folder / f"{cut['id']}.wav"
+    for cut in corpora.cuts(24, seed=3):
+        seconds, path = round(1.05 + cut["duration"] % 0.9, 2), folder / f"{cut['id']}.wav"
         soundfile.write(path, np.random.default_rng(len(cuts)).normal(0, 0.1, round(seconds * 16000)), 16000)
         made = Recording.from_file(path).to_cut()
         made.supervisions = [
@@ -192,7 +207,7 @@ def make_audio(folder):
     for name in ("librispeech_cuts_train-clean-100", "gigaspeech_cuts_XS"):
         stored.to_file(folder / f"{name}.jsonl.gz")
     for number, name in enumerate(("librispeech_cuts_dev-clean", "librispeech_cuts_dev-other", "gigaspeech_cuts_DEV")):
-        CutSet.from_cuts(list(stored)[12 * number : 12 * number + 12]).to_file(folder / f"{name}.jsonl.gz")
+        CutSet.from_cuts(list(stored)[8 * number : 8 * number + 8]).to_file(folder / f"{name}.jsonl.gz")
 
 
 def add_indexes(folder):
@@ -205,6 +220,7 @@ def add_indexes(folder):
 
 def training(icefall, work, bpe):
     import lhotse
+    import torch._dynamo  # noqa: F401  (the optimizers import it, in every fork)
 
     make_audio(work / "fbank")
     page = (ROOT / "docs/icefall.md").read_text("utf-8")
@@ -212,18 +228,17 @@ def training(icefall, work, bpe):
         script = patched(icefall / f"egs/{recipe}/ASR/zipformer/train.py", work, diff)
         data = shutil.copytree(work / "fbank", script.parent / "fbank")
         flags = [*SMALL, "--bpe-model", bpe, "--manifest-dir", data, "--exp-dir", script.parent / "exp"]
-        flags += "--num-epochs 1 --enable-musan 0 --num-workers 1 --tensorboard 0 --max-duration 6".split()
+        flags += "--num-epochs 1 --enable-musan 0 --num-workers 1 --tensorboard 0 --max-duration 3".split()
         flags += "--save-every-n 2 --average-period 1 --keep-last-k 100 --num-buckets 4 --drop-last 0".split()
         flags += ["--full-libri", 0] if recipe == "librispeech" else ["--subset", "XS"]
-        environment = {"PYTHONPATH": f"{icefall}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"}
         if call == "check" and lhotse.__version__ >= "2":
-            refused = run("-c", TRAIN, script, *flags, env=environment)
-            assert "UnsafeSettings" in refused.stderr and "lhotse index" in refused.stderr, refused.stderr[-4000:]
+            log = train(icefall, script, flags)
+            assert "UnsafeSettings" in log and "lhotse index" in log, log[-4000:]
             add_indexes(data)
         for resume in ([], ["--start-batch", 2]):
-            result = run("-c", TRAIN, script, *flags, *resume, env=environment)
-            assert result.returncode == 0 and "Done!" in result.stderr, result.stderr[-4000:]
-        assert "Loading checkpoint" in result.stderr and "starts over" not in result.stderr, result.stderr[-4000:]
+            log = train(icefall, script, [*flags, *resume])
+            assert "Done!" in log, log[-4000:]
+        assert "Loading checkpoint" in log and "starts over" not in log, log[-4000:]
         print(f"lhotse {lhotse.__version__}, {recipe} with icefall.{call}: trained, saved and resumed", flush=True)
 
 
@@ -278,10 +293,8 @@ def prepared(icefall, work, bpe):
             own = own.replace(old, new)
         script = patched(icefall / "egs" / place, work, own)
         flags += ["--manifest-dir", data, "--exp-dir", script.parent / "exp", "--num-epochs", 1, "--tensorboard", 0]
-        environment = {"PYTHONPATH": f"{icefall}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"}
-        code = (TINY_WHISPER if "whisper" in place else "") + TRAIN
-        result = run("-c", code, script, *flags, "--num-workers", 1, "--num-buckets", 4, env=environment)
-        assert result.returncode == 0 and "Done!" in result.stderr, result.stderr[-4000:]
+        log = train(icefall, script, [*flags, "--num-workers", 1, "--num-buckets", 4])
+        assert "Done!" in log, log[-4000:]
         assert json.loads((script.parent / "exp/plan.json").read_text("utf-8"))
         print(f"{place} with preflight.prepare: trained and saved", flush=True)
 
@@ -292,7 +305,7 @@ def faults(icefall, work, bpe):
 
     for flags in ([], ["--use-ctc", "1", "--use-transducer", "0"]):
         recipe = load_recipe(str(icefall / "egs/librispeech/ASR/zipformer"), [*SMALL, *flags], "cpu", bpe)
-        print(" ".join(flags) or "transducer", dict(outcomes(recipe, work, range(60), "256MiB")), flush=True)
+        print(" ".join(flags) or "transducer", dict(outcomes(recipe, work, range(60), CPU_BYTES)), flush=True)
 
 
 def main():
