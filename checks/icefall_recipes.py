@@ -235,6 +235,8 @@ def training(icefall, work, bpe):
             log = train(icefall, script, flags)
             assert "UnsafeSettings" in log and "lhotse index" in log, log[-4000:]
             add_indexes(data)
+            module = script.with_name("asr_datamodule.py")
+            module.write_text(module.read_text("utf-8").replace("from_jsonl_lazy", "from_file"), "utf-8")
         for resume in ([], ["--start-batch", 2]):
             log = train(icefall, script, [*flags, *resume])
             assert "Done!" in log, log[-4000:]

@@ -101,7 +101,8 @@ NOTES = {
     "epoch_loses_much": "With drop_last, an epoch can leave out {share:.0%} of the audio.",
     "more_buckets_than_dev_cuts": "Validation uses --num-buckets too, and fails with more than its {cuts} cuts.",
     "checkpoint_not_indexed": "lhotse 2 cannot save this sampler unless the manifest has an index, so a script that "
-    "saves it stops at the first checkpoint. Use plan.sampler, or make the index with: lhotse index jsonl FILE",
+    "saves it stops at the first checkpoint. Use plan.sampler, or load the manifest with CutSet.from_file and make "
+    "its index with: lhotse index jsonl FILE",
     "checkpoint_sampler_kind": "lhotse 2 cannot save this kind of sampler, so a script that saves it stops at the "
     "first checkpoint. Use plan.sampler.",
     "checkpoint_one_rank_only": "lhotse 2 loads this sampler's state only on the GPU that saved it, so resuming in the "
