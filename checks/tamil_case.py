@@ -98,9 +98,10 @@ def shell(command):
 def as_it_was():
     log = shell(shlex.join(["python", "zipformer/train.py", *FLAGS, "--exp-dir", "before"])).stderr
     shape = re.search(r"features shape: torch.Size\((.*)\)", log)
-    if "CUDA out of memory" not in log or shape is None:
+    if "CUDA out of memory" not in log:
         raise SystemExit(f"The recipe did not run out of memory:\n{log[-3000:]}")
-    print(f"As it was: out of memory on a batch of {shape[1]}.", flush=True)
+    # With lhotse 2 the recipe fails again while it saves its state, before it logs the batch.
+    print(f"As it was: out of memory{f' on a batch of {shape[1]}' if shape else ''}.", flush=True)
 
 
 def recommended():
