@@ -183,7 +183,8 @@ class Explorer:
                 break
             if bisections > (6 if self._ceilings else 1):
                 break
-            seen = [m.peak_bytes for m in self.measurements if m.shape == shape_at(size)]
+            nearest = self._prober.nearest(shape_at(size), self._validation)
+            seen = [m.peak_bytes for m in self.measurements if m.shape == nearest]
             if seen or self.run(shape_at(size)).ok:
                 sizes.append(size)
                 peaks.append(max(seen) if seen else self.measurements[-1].peak_bytes)

@@ -212,9 +212,7 @@ class Prober:
         validation = validation and self.workload.eval_step is not None
         shape = self._padded(shape)
         if batches := self.workload.eval_batches if validation else self.workload.batches:
-            own = self._run_here(
-                self._padded(batches.nearest(shape)), partial(batches.load, shape, shortened), validation
-            )
+            own = self._run_here(self.nearest(shape, validation), partial(batches.load, shape, shortened), validation)
         else:
             seconds = shape.seconds * self.limits.shortest_factor if shortened else self.limits.longest(shape.seconds)
             own = self._run_here(shape, lambda: [structs.replace(shape, seconds=seconds)], validation)
@@ -236,6 +234,12 @@ class Prober:
         error = own.error if own.status == status else PreflightError(f"Rank {rank} failed on {shape} with {cause}")
         wanted_bytes = None if None in wanted else max(filter(None, wanted), default=None)
         return StepResult(status, measurement, error, wanted_bytes, validation)
+
+    def nearest(self, shape: Shape, validation: bool) -> Shape:
+        """What a run of this shape is recorded as."""
+        is_eval = validation and self.workload.eval_step is not None
+        batches = self.workload.eval_batches if is_eval else self.workload.batches
+        return self._padded(batches.nearest(self._padded(shape)) if batches else shape)
 
     def _test_padding(self, batches: PaddingTest, shape: Shape, peak_bytes: int, validation: bool) -> None:
         """Once a batch shows clearly above the fixed cost, run one of its shape that is mostly padding."""

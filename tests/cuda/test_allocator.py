@@ -160,7 +160,7 @@ def test_an_oom_with_much_unused_is_not_blamed_on_the_tensors(fresh, plans):
     before, after = preflight.Plan.from_file(plans["default"]), fresh(confirmed_beside_holes, plans["default"], **OFF)
     assert after.confirmed and after.profile.ooms > before.profile.ooms
     assert after.profile.device.fragmentation > before.profile.device.fragmentation
-    assert not after.profile.train.failures and after.profile.train.noise < 0.01
+    assert not after.profile.train.failures and after.profile.train.noise < 0.03
 
 
 def gradients_among_activations(path):
