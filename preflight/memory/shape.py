@@ -1,6 +1,6 @@
 """The padded shape of a batch, and the terms that memory grows with."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -13,6 +13,7 @@ PositiveCount = Annotated[int, Meta(ge=1, le=2**62)]
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
 PositiveAmount = Annotated[float, Meta(gt=0, le=1e30)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
+_Size = TypeVar("_Size", float, np.ndarray)
 
 # B cuts, T seconds of the longest, U tokens of the longest.
 TERMS = ("1", "B", "BT", "BT²", "T²", "BU", "BU²", "BTU")
@@ -36,10 +37,14 @@ class Shape(Struct, frozen=True, order=True):
 
     @property
     def terms(self) -> np.ndarray:
-        return terms(self.cuts, self.seconds, self.tokens)
+        return np.array(_products(float(self.cuts), float(self.seconds), float(self.tokens), 1.0))
 
 
 def terms(cuts: ArrayLike, seconds: ArrayLike, tokens: ArrayLike) -> np.ndarray:
     """The value of each of TERMS, along a new last axis."""
     b, t, u = np.broadcast_arrays(*(np.asarray(value, np.float64) for value in (cuts, seconds, tokens)))
-    return np.stack([np.ones_like(b), b, b * t, b * t * t, t * t, b * u, b * u * u, b * t * u], axis=-1)
+    return np.stack(_products(b, t, u, np.ones_like(b)), axis=-1)
+
+
+def _products(b: _Size, t: _Size, u: _Size, one: _Size) -> list[_Size]:
+    return [one, b, b * t, b * t * t, t * t, b * u, b * u * u, b * t * u]
