@@ -51,7 +51,7 @@ class Explorer:
         elif outcome.status == "oom":
             # Each failure counts for more than the last, so that a plan which keeps failing shrinks ever faster.
             excess = (1 + 0.02 * len(self.failures)) * (self.usable_bytes - self.resident_bytes)
-            self.failures.append(Measurement(shape, int(self.resident_bytes + excess)))
+            self.failures.append(Measurement(outcome.measurement.shape, int(self.resident_bytes + excess)))
         elif outcome.status == "ceiling" and self.measurements and self._suspects(shape).any():
             if not self._ceilings:
                 cause = str(outcome.error).partition("\n")[0][:200]
@@ -185,7 +185,8 @@ class Explorer:
                 break
             nearest = self._prober.nearest(shape_at(size), self._validation)
             seen = [m.peak_bytes for m in self.measurements if m.shape == nearest]
-            if seen or self.run(shape_at(size)).ok:
+            has_failed = any(failure.shape.is_within(nearest) for failure in self.failures)
+            if seen or (not has_failed and self.run(shape_at(size)).ok):
                 sizes.append(size)
                 peaks.append(max(seen) if seen else self.measurements[-1].peak_bytes)
             else:
