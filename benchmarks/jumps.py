@@ -125,14 +125,18 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(given.first, given.first + given.laws):
             gc.freeze()  # every OOM is followed by a collection
-            result = trial(seed, folder)
+            try:
+                result = trial(seed, folder)
+            except preflight.NothingFits:
+                print(f"law {seed}: nothing fits", flush=True)
+                continue
             profile = result.plan.profile
             counts = len(result.over_budget()), len(result.unproven()), profile.calibration_steps, profile.steps
             rows.append((result.plan.confirmed, *counts, profile.ooms, round(result.median_fill(), 3)))
             if given.each:
                 print(seed, *rows[-1], flush=True)
     confirmed, over, unproven, calibration, steps, ooms, fill = np.array(rows).T
-    print(f"{confirmed.sum():.0f} of {len(rows)} plans confirmed")
+    print(f"{confirmed.sum():.0f} of {given.laws} laws gave a confirmed plan")
     print(f"batches of those over the budget: {over @ confirmed:.0f}; above every run: {unproven @ confirmed:.0f}")
     print(f"steps: median {np.median(steps):.0f}, most {steps.max():.0f}; over 100 in {(steps > 100).sum()} laws")
     print(f"of which calibration: most {calibration.max():.0f}")

@@ -46,13 +46,17 @@ class Curve(Struct, frozen=True, kw_only=True):
     measurements: Annotated[tuple[Measurement, ...], Meta(min_length=1)]
     failures: tuple[Measurement, ...] = ()  # ran out of memory, and need at least their bytes
     term_caps: Coefficients | None = None  # where steps fail for a reason other than memory
+    proven: tuple[Measurement, ...] = ()  # the most that a batch at or below each of these needs, whatever the fit
     passed: tuple[Shape, ...] = ()  # set only while a plan is being confirmed: these need no further run
 
     def mean_bytes(self, cuts: ArrayLike, seconds: ArrayLike, tokens: ArrayLike) -> np.ndarray:
         return self.resident_bytes + self._step_bytes(self.pieces, cuts, seconds, tokens)
 
     def upper_bytes(self, cuts: ArrayLike, seconds: ArrayLike, tokens: ArrayLike) -> np.ndarray:
-        return self.resident_bytes + self._step_bytes(self.upper_pieces, cuts, seconds, tokens)
+        fitted = self.resident_bytes + self._step_bytes(self.upper_pieces, cuts, seconds, tokens)
+        covers, run_cuts, run_bytes = self._covering_runs(seconds, tokens)
+        covers = covers & (np.asarray(cuts)[..., None] <= run_cuts)
+        return np.minimum(fitted, np.where(covers, run_bytes, np.inf).min(axis=-1, initial=np.inf))
 
     def step_seconds(self, cuts: ArrayLike, seconds: ArrayLike, tokens: ArrayLike) -> np.ndarray:
         return terms(cuts, seconds, tokens) @ np.array(self.timing)
@@ -68,6 +72,8 @@ class Curve(Struct, frozen=True, kw_only=True):
             cuts = np.where(spare < 0, 0, np.where(per_cut > 0, spare / per_cut, np.inf)).min(axis=-1)
             past = np.minimum(cuts, known * room / (fixed + known * per_cut).max(axis=-1))
             cuts = np.where(cuts > known, np.fmax(past, known), cuts)
+        covers, run_cuts, run_bytes = self._covering_runs(seconds, tokens)
+        cuts = np.maximum(cuts, (covers * np.where(run_bytes <= budget_bytes, run_cuts, 0)).max(axis=-1, initial=0))
         if self.term_caps is not None:
             cuts = np.minimum(cuts, cuts_under_caps(np.array(self.term_caps), seconds, tokens))
         return np.clip(cuts, 0, MAX_CUTS).astype(np.int64)
@@ -82,6 +88,13 @@ class Curve(Struct, frozen=True, kw_only=True):
         """What each term adds to the mean, in the piece that is largest at this shape."""
         parts = np.array(self.pieces) * shape.terms
         return dict(zip(TERMS, parts[parts.sum(axis=1).argmax()].tolist()))
+
+    def _covering_runs(self, seconds: ArrayLike, tokens: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Along a new last axis, which proven runs were at least this size; and the cuts and bytes of each."""
+        rows = [(run.shape.cuts, run.shape.seconds, run.shape.tokens, run.peak_bytes) for run in self.proven]
+        run_cuts, run_seconds, run_tokens, run_bytes = np.array(rows, float).reshape(-1, 4).T
+        covers = (np.asarray(seconds)[..., None] <= run_seconds) & (np.asarray(tokens)[..., None] <= run_tokens)
+        return covers, run_cuts, run_bytes
 
     def _step_bytes(
         self, pieces: Sequence[Coefficients], cuts: ArrayLike, seconds: ArrayLike, tokens: ArrayLike

@@ -1,5 +1,6 @@
 """Fitting a :class:`Curve` to measurements, and what measurements prove without any fit."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -57,6 +58,12 @@ def fit_curve(
 
     seconds = np.array([max(min(run.step_seconds for run in group), 1e-9) for group in runs.values()])
     shapes = list(runs)
+    # A smooth bound over a jump is far too high just before it, and must not rule out a batch that ran.
+    proven = []
+    for shape, bound in zip(shapes, (design @ upper.T).max(axis=1)):
+        needs = max(peak for other, peak in zip(shapes, highest) if other.is_within(shape)) * (1 + tail + MARGIN)
+        if needs * (1 + MARGIN) < bound and not any(failure.shape.is_within(shape) for failure in failures):
+            proven.append(Measurement(shape, resident_bytes + math.ceil(needs)))
     return Curve(
         resident_bytes=resident_bytes,
         pieces=tuple(tuple(piece) for piece in pieces.tolist()),
@@ -72,6 +79,7 @@ def fit_curve(
         timing=tuple(_fit_sum(design[large], seconds[large], 1 / seconds[large]).tolist()),
         measurements=tuple(measurements),
         failures=tuple(failures),
+        proven=tuple(proven),
         term_caps=None if term_caps is None else tuple(term_caps),
     )
 

@@ -176,8 +176,9 @@ class Explorer:
                 guess = min(2 * sizes[-1], sizes[-1] + (goal - peaks[-1]) / max(slope, 1e-9))
                 hidden = len(sizes) < 3 or peaks[-2] - floor < 0.02 * (goal - floor)
                 size = max(size, min(guess, 1.2 * sizes[-1] + 0.8) if emerged and hidden else guess)
-            if size >= failed:
-                size, bisections = (max(sizes[-1], 1) * failed) ** 0.5, bisections + 1
+            if failed < np.inf:  # what seemed provable was not, so memory jumps here
+                middle = (max(sizes[-1], 1) * failed) ** 0.5
+                size, bisections = min(size, middle) if size < failed else middle, bisections + 1
             size = min(size, end)
             if size < max(1.02 * sizes[-1], 1) or (len(sizes) > 1 and shape_at(size) == shape_at(sizes[-1])):
                 break

@@ -38,6 +38,11 @@ def test_no_batch_is_over_the_budget_whatever_the_jumps(seed, tmp_path):
     assert trial.plan.profile.steps <= 100 and trial.median_fill() > 0.5
 
 
+def test_a_cut_that_ran_is_not_dropped_for_a_jump_just_above_it(tmp_path):
+    trial = jumps.trial(96, tmp_path)  # pads to 16 cuts, 3 s and 128 tokens: nothing over 6 s fits
+    assert trial.plan.confirmed and 5.8 < trial.plan.max_cut_seconds <= 6 and not trial.over_budget()
+
+
 def test_lhotses_own_batches_are_below_one_that_ran():
     ran = []
     plan = run(recording(ran, padding_costs))

@@ -102,7 +102,7 @@ class Cost:
         from msgspec import structs
 
         return preflight.Profile(
-            train=structs.replace(curve, pieces=pieces, upper_pieces=pieces),
+            train=structs.replace(curve, pieces=pieces, upper_pieces=pieces, proven=()),
             limits=limits or preflight.Limits(),
             token_unit=unit,
             model=Model(**{"name": "formula", "weight_bytes": 2 * MiB, "gradient_bytes": 2 * MiB, **model}),
