@@ -132,6 +132,7 @@ def check(cache, count=400_000):
     cuts = lhotse.load_manifest_lazy(corpora.cached(cache, count, "read")).filter(usable)
     sampler = DynamicBucketingSampler(cuts, max_duration=600, shuffle=True, num_buckets=30, buffer_size=150_000)
     model, in_steps, run_step = torch.nn.Linear(80, 4), [], Prober._run_here
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
     def timed_step(*arguments, **named):
         start = cpu_seconds(), time.perf_counter()
@@ -142,7 +143,7 @@ def check(cache, count=400_000):
     def ours():
         given = {"sp": sp, "params": {"feature_dim": 80}, "compute_loss": compute_loss, "memory": "64MiB"}
         with contextlib.suppress(preflight.UnsafeSettings):  # either verdict takes the same work
-            preflight.icefall.check(model, sampler, torch.optim.SGD(model.parameters(), lr=0.1), **given)
+            preflight.icefall.check(model, sampler, optimizer, **given)
 
     def both_clocks(work):
         in_steps.clear()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, takewhile
+from itertools import accumulate, count, takewhile
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -68,19 +68,22 @@ class LazyCuts:
     def only_filters_files(self) -> bool:
         return self.stored_bytes is not None and not any(b.maps or b.repeats for b in self._branches.values())
 
-    def passes(self, rows: np.ndarray, cuts_per_file: list[int]) -> list[bool]:
-        """Whether the filters keep these lines, in rising order, of the files laid end to end."""
-        found, start = [], 0
-        for path, key, cuts in zip(self.paths, self._branches, cuts_per_file):
-            own = rows[(rows >= start) & (rows < start + cuts)] - start
-            start, first = start + cuts, 0
-            with LineFile(path) as file, _quietly():
-                for block in file if len(own) else ():
-                    lines = block.splitlines()
-                    for row in own[slice(*np.searchsorted(own, [first, first + len(lines)]))].tolist():
-                        found.append(bool(list(_through(key, iter([_deserialize(lines[row - first], row + 1)])))))
-                    first += len(lines)
-        return found
+    def asker(self, rows: np.ndarray, cuts_per_file: list[int]) -> Callable[[np.ndarray], list[bool]]:
+        """A function that says whether the filters keep any of these lines, of the files laid end to end.
+
+        The files are read once, here; a line becomes a cut only when it is asked about.
+        """
+        lines: dict[int, tuple[int, bytes, int]] = {}
+        for path, key, start, cuts in zip(self.paths, self._branches, accumulate([0, *cuts_per_file]), cuts_per_file):
+            for row, line in _lines_at(path, rows[(rows >= start) & (rows < start + cuts)] - start):
+                lines[start + row] = key, line, row + 1
+
+        def passes(asked: np.ndarray) -> list[bool]:
+            with _quietly():
+                found = map(lines.__getitem__, asked.tolist())
+                return [bool(list(_through(key, iter([_deserialize(line, number)])))) for key, line, number in found]
+
+        return passes
 
     def tasks(self) -> Iterator[Task]:
         for key, branch in self._branches.items():
@@ -117,6 +120,21 @@ def signature_of(source: object) -> object:
             with _quietly():
                 signature.append(_checksum(branch.cuts(first=SIGNED_CUTS)))
     return signature
+
+
+def _lines_at(path: str, rows: np.ndarray) -> Iterator[tuple[int, bytes]]:
+    """``rows`` must rise."""
+    first = 0
+    with LineFile(path) as file:
+        for block in file:
+            if not len(rows) or first > rows[-1]:
+                return
+            if b"\r" in block or not block.endswith(b"\n"):
+                block = b"\n".join([*block.splitlines(), b""])
+            starts = np.append(0, np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + 1)
+            for row in rows[slice(*np.searchsorted(rows, [first, first + len(starts) - 1]))].tolist():
+                yield row, block[starts[row - first] : starts[row - first + 1]]
+            first += len(starts) - 1
 
 
 def _checksum(cuts: Iterable[Cut]) -> int:
