@@ -307,7 +307,7 @@ def faults(icefall, work, bpe):
 
     for flags in ([], ["--use-ctc", "1", "--use-transducer", "0"]):
         recipe = load_recipe(str(icefall / "egs/librispeech/ASR/zipformer"), [*SMALL, *flags], "cpu", bpe)
-        print(" ".join(flags) or "transducer", dict(outcomes(recipe, work, range(60), CPU_BYTES)), flush=True)
+        print(" ".join(flags) or "transducer", dict(outcomes(recipe, work, range(40), CPU_BYTES)), flush=True)
 
 
 def main():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from array import array
 from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from preflight.corpus import hf_tokenizers
 from preflight.corpus.tokens import SAMPLE, Tokenizer, fingerprint
+from preflight.corpus.word_table import WordTable
 from preflight.errors import InputError
 from preflight.token_unit import TokenUnit
 
@@ -61,6 +63,10 @@ class SentencePiece(Tokenizer):
     def __reduce__(self) -> tuple[object, ...]:
         return SentencePiece, (self._model, self.unit.path)
 
+    @cached_property
+    def _table(self) -> WordTable:
+        return WordTable(self._cache.__getitem__)
+
     def _packed(self, text: str) -> bytes:
         return b"".join(map(self._cache.__getitem__, text.split(" "))) if self.by_word else self._cache[text]
 
@@ -68,6 +74,8 @@ class SentencePiece(Tokenizer):
         return array("I", self._packed(text))
 
     def encode_all(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        if self.by_word and (found := self._table.encode_all(texts)) is not None:
+            return found
         rows = list(map(self._packed, texts))
         return np.frombuffer(b"".join(rows), np.uint32), np.fromiter(map(len, rows), np.int64, len(rows)) // 4
 

@@ -51,7 +51,7 @@ def _passing(cuts: LazyCuts, corpus: Corpus, workload: Workload, settings: Sampl
         if not read[wanted & ~asked].all():
             read = wanted & ~asked
             for rows in unsettled:
-                read[_deciding(corpus, rows[passes[rows]], settings, 8 * max(spare, 8))] = True
+                read[_deciding(corpus, rows[passes[rows]], settings, 8 * max(spare, 64))] = True
             ask = cuts.asker(np.flatnonzero(read), [part.cuts for part in corpus.sources])
         rows = np.flatnonzero(wanted & ~asked)
         passes[rows], asked[rows] = ask(rows), True
