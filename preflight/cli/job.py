@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from preflight.memory.profile import Profile
     from preflight.probing.workload import Workload
 
+_PLAN_ONLY = ("world_size", "accumulation_steps", "effective_batch_size", "keep_broken_cuts")
+
 
 @dataclass
 class Job:
@@ -54,7 +56,10 @@ class Job:
             parse_bytes(self.memory)
         if not self.plans:
             self.require_plan({"--memory": self.memory, "--save-profile": self.save_profile})
-            self.require_plan({"--world-size": self.world_size, "--accumulation-steps": self.accumulation_steps})
+            # A config file can serve runs with and without a device, so only what was typed counts here.
+            source = click.get_current_context().get_parameter_source
+            typed = [name for name in _PLAN_ONLY if source(name) == click.core.ParameterSource.COMMANDLINE]
+            self.require_plan({f"--{name.replace('_', '-')}": True for name in typed})
         for_model = {"--option": self.options or self._meta.get("options"), "--": self._meta["recipe_flags"]}
         for_model |= {"--speed-factors": self.speed_factors, "--accumulation-steps": self.accumulation_steps}
         for flag, value in for_model.items():

@@ -49,9 +49,7 @@ def command(
     from preflight.report.scan_report import ScanReport
 
     job = Job(**shared)
-    job.require_plan({"--save-plan": save_plan, "--max-batch-seconds": max_batch_seconds})
-    job.require_plan({"--save-nemo": save_nemo, "--effective-batch-size": effective_batch_size})
-    job.require_plan({"--keep-broken-cuts": keep_broken_cuts or None})
+    job.require_plan({"--save-plan": save_plan, "--max-batch-seconds": max_batch_seconds, "--save-nemo": save_nemo})
     job.require_writable(save_plan, save_nemo, html)
     plan = failure = None
     with quietly():
