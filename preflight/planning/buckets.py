@@ -44,9 +44,9 @@ class BucketSearch:
         self._below = np.pad(counts.cumsum(axis=0).cumsum(axis=1), ((1, 0), (1, 0)))
         self._sizes = capacity(lengths.grid_seconds[:, None], lengths.grid_tokens)
         self._bucket_cost = BUCKET_COST * (counts / np.maximum(self._sizes, 1)).sum() + 1e-3
-        self._passed = np.minimum(
-            passed_cuts(capacity, lengths.grid_seconds[:, None], lengths.grid_tokens), self._sizes
-        )
+        # A run had a bucket's real tokens, which are often fewer than the grid's next edge.
+        tokens = np.maximum.accumulate(np.maximum.accumulate(lengths.tokens), axis=1)[self._cells[1:] - 1]
+        self._passed = np.minimum(passed_cuts(capacity, lengths.grid_seconds[:, None], tokens), self._sizes)
 
         allowed = runs_allowed(capacity, is_dev)[0]
         self._run_cost = 0.0 if allowed else PROHIBITIVE_COST

@@ -15,7 +15,7 @@ from preflight.corpus.corpus import Corpus
 from preflight.errors import InputError
 from preflight.memory.budget import budget_for
 from preflight.memory.curve import Curve
-from preflight.memory.fitting import NOISY
+from preflight.memory.fitting import MARGIN, NOISY
 from preflight.memory.profile import Profile
 from preflight.memory.shape import Shape
 from preflight.notes import Note
@@ -203,7 +203,8 @@ class _Confirmation(Generic[Proposal]):
                 break
             train.test(shape, lambda: True)
         if train.curve.noise > NOISY and not self.proposal.confirmed and not self._is_surprised():
-            curve, usable = train.explorer.curve(), self.proposal.budget.usable_bytes
+            # A second fit always differs a little, and every batch has passed with room for the spread.
+            curve, usable = train.explorer.curve(), (1 + MARGIN) * self.proposal.budget.usable_bytes
             if any(curve.upper_bytes(*structs.astuple(shape)) > usable for shape in self.proposal.corners):
                 train.curve, train.surprised = curve, True
 
