@@ -49,6 +49,7 @@ FAULTS = {
     "other features": lambda cut, _: cut["features"].update(num_features=40, storage_key="40.npy"),
     "same id": lambda cut, _: cut.update(id="cut-0"),
 }
+BY_DEGREE = ["sticks out", "starts early", "starts late", "ends early", "much text", "past its features"]
 
 
 def write_corpus(folder, seed, faults=None):
@@ -65,9 +66,9 @@ def write_corpus(folder, seed, faults=None):
         spoken = {"id": name, "recording_id": name, "start": 0, "duration": seconds, "channel": 0, "text": text}
         cut = {"id": name, "start": 0, "duration": seconds, "channel": 0, "supervisions": [spoken]}
         cuts.append(cut | {"features": features | {"recording_id": name}, "type": "MonoCut"})
-    chosen = draw.sample(sorted(FAULTS), draw.choice([1, 1, 2])) if faults is None else faults
+    chosen = draw.sample(draw.choice([sorted(FAULTS), BY_DEGREE]), draw.choice([1, 1, 2])) if faults is None else faults
     for name, cut in zip(chosen, draw.sample(cuts[1:], len(chosen))):
-        FAULTS[name](cut, draw.choice([0.001, 0.002, 0.003, 0.004, 0.006, 0.012, 0.03, 0.4]))
+        FAULTS[name](cut, draw.choice([0.001, 0.001, 0.002, 0.002, 0.003, 0.004, 0.006, 0.012, 0.03, 0.4]))
     path = folder / f"cuts-{seed}.jsonl"
     path.write_text("".join(json.dumps(cut) + "\n" for cut in cuts))
     indexed = {"indexed": True} if lhotse.__version__ >= "2" else {}

@@ -12,6 +12,7 @@ faults    gives a small Zipformer random corpora with faulty cuts; those that ch
 
 import argparse
 import json
+import logging
 import multiprocessing
 import os
 import re
@@ -302,6 +303,7 @@ def prepared(icefall, work, bpe):
 
 
 def faults(icefall, work, bpe):
+    logging.disable(logging.WARNING)
     from checks.faulty_corpora import outcomes
     from preflight.integrations.icefall.recipe import load_recipe
 

@@ -107,7 +107,8 @@ def load_recipe(
     )
     if checkout is not None:
         sys.path.append(str(checkout))
-    module = import_file(script)
+    with mock.patch.object(torch, "set_num_interop_threads"):  # it fails in a process that has already used torch
+        module = import_file(script)
     missing = [name for name in ("main", "run", "compute_loss") if not callable(getattr(module, name, None))]
     if missing:
         raise mismatch(str(script), f"it has no function {' or '.join(missing)}")

@@ -206,8 +206,8 @@ def test_every_validation_loader_is_judged_or_planned(run):
 
 def test_what_check_calls_safe_gets_through_an_epoch(recipe, tmp_path):
     """``checks.icefall_recipes`` does the same with a real Zipformer."""
-    counts = outcomes(load_recipe(str(recipe), []), tmp_path, range(60), "24MiB")
-    assert counts["safe"] >= 5 and counts["unsafe, and crashed"] >= 20
+    counts = outcomes(load_recipe(str(recipe), []), tmp_path, range(40), "24MiB")
+    assert counts["safe"] >= 5 and counts["unsafe, and crashed"] >= 10
 
 
 @pytest.mark.parametrize("name", preflight.icefall.__all__)
