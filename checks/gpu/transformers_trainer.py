@@ -1,4 +1,4 @@
-"""A real ``Trainer`` at the recommended batch size: whisper-small under 16 GiB and XLS-R 300M under 32 GiB.
+"""A real ``Trainer`` with the recommended arguments: whisper-small under 16 GiB and XLS-R 300M under 32 GiB.
 
 PREFLIGHT_HF_MODELS names a folder that holds whisper-small/ and wav2vec2-xls-r-300m/, each with a configuration and
 a processor; without it they come from the Hub. Weights and audio are random, and the clips' sizes are the manifest's.
@@ -20,6 +20,7 @@ MODELS = {
     "openai/whisper-small": (16, {"precision": "fp16", "gradient_checkpointing": True}),
     "facebook/wav2vec2-xls-r-300m": (32, {"precision": "fp16", "freeze_feature_encoder": True, "vocabulary": 64}),
 }
+EFFECTIVE_BATCH_SIZE = 120  # has many divisors, and needs accumulation
 REHEARSAL_BYTES = 192 << 20
 REHEARSAL_SIZES = {
     "whisper": {"d_model": 24, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
@@ -41,7 +42,9 @@ def _plan_and_train(arguments, name):
         for stage in (_plan, _train):
             start = time.monotonic()
             try:
-                result |= _runs.in_fresh_process(stage, arguments, name, Path(scratch))
+                result |= _runs.in_fresh_process(
+                    stage, arguments, name, Path(scratch), allocator=result.get("allocator")
+                )
             except Exception as error:  # its process died; the other model's result is still worth having
                 result["error"] = repr(error)
             result[f"{stage.__name__[1:]}_seconds"] = round(time.monotonic() - start)
@@ -79,10 +82,9 @@ def _plan(arguments, name, scratch):
     if arguments.device == "cpu":  # which has no fp16
         memory, options = REHEARSAL_BYTES, options | {"precision": "bf16"}
     workload = load_workload(f"hf:{_folder(arguments, name, scratch)}", arguments.device, None, options)
+    workload = replace(workload, measure_remedies=False, effective_batch_size=EFFECTIVE_BATCH_SIZE)
     corpus = preflight.scan(arguments.manifest, workload=workload, progress=False)
-    plan = preflight.run(
-        corpus, replace(workload, measure_remedies=False), arguments.device, memory, max_cut_seconds=30, progress=False
-    )
+    plan = preflight.run(corpus, workload, arguments.device, memory, max_cut_seconds=30, progress=False)
     plan.to_file(scratch / "plan.json")
     answer = plan.for_trainer()
     kept = answer.keep.allows(corpus.seconds, corpus.tokens, corpus.repeats)
@@ -90,7 +92,10 @@ def _plan(arguments, name, scratch):
     return {
         "arguments": answer.arguments,
         "worst_batch": str(answer.worst_batch),
-        "confirmed": plan.confirmed,
+        "allocator": plan.budget.allocator,
+        "largest_batch_size": answer.largest_batch_size,
+        "worst_eval_batch": str(answer.worst_eval_batch),
+        "confirmed": answer.confirmed,
         "probe_steps": plan.profile.steps,
         "probe_ooms": plan.profile.ooms,
         "budget_bytes": plan.budget.usable_bytes,
@@ -108,11 +113,12 @@ def _train(arguments, name, scratch):
     from preflight.probing.prober import open_meter
 
     plan = preflight.Plan.from_file(scratch / "plan.json")
-    answer, steps = plan.for_trainer(), arguments.steps or 16
+    answer = plan.for_trainer()
+    steps, dev = (arguments.steps or 2) * answer.arguments["gradient_accumulation_steps"], answer.worst_eval_batch
     size, worst = answer.worst_batch.cuts, (answer.worst_batch.seconds, answer.worst_batch.tokens)
     real = np.load(scratch / "clips.npy").tolist()
-    clips = random.Random(0).choices(real, k=size * steps - steps // 2) + [worst] * (steps // 2)
-    trainer = _trainer(arguments, name, scratch, answer, clips, _worst_batch(worst, answer.worst_eval_batch.cuts))
+    clips = random.Random(0).choices(real, k=size * steps // 2) + [worst] * (size * steps // 2)
+    trainer = _trainer(arguments, name, scratch, answer, clips, _worst_batch((dev.seconds, dev.tokens), dev.cuts))
     meter, result = open_meter(arguments.device, plan.budget.card_bytes), {}
     meter.include(list(trainer.model.parameters()))
     with meter.capped():
@@ -132,11 +138,11 @@ def _train(arguments, name, scratch):
                 result[f"{prefix}error"] = repr(error)[:500]
             result[f"{prefix}ooms"] = meter.failed_allocations() - failures
         print(name, json.dumps(result), flush=True)
-        largest = _largest_surviving(trainer, meter, worst, size)
+        largest = _largest_surviving(trainer, meter, worst, answer.largest_batch_size)
     return result | {
         "steps": trainer.state.global_step,
         "largest_surviving": largest,
-        "recommended_of_largest": round(size / max(largest, 1), 3),
+        "largest_of_surviving": round(answer.largest_batch_size / max(largest, 1), 3),
     }
 
 
