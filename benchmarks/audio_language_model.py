@@ -4,6 +4,7 @@ import soundfile
 import tokenizers
 import transformers
 
+WINDOW_SECONDS = 15  # half of the real model's, which makes features and attention much quicker
 SPECIAL = ["<pad>", "<end>", "<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"]
 PROMPT = "You are a careful typist. Write down what is said. <|audio_bos|><|AUDIO|><|audio_eos|> Transcript: "
 
@@ -14,12 +15,13 @@ def processor_for(texts, pieces):
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=pieces, special_tokens=SPECIAL, show_progress=False)
     backend.train_from_iterator([PROMPT, *texts], trainer)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<end>")
-    return transformers.Qwen2AudioProcessor(transformers.WhisperFeatureExtractor(feature_size=128), tokenizer)
+    extractor = transformers.WhisperFeatureExtractor(feature_size=128, chunk_length=WINDOW_SECONDS)
+    return transformers.Qwen2AudioProcessor(extractor, tokenizer)
 
 
 def build_model(vocabulary, audio_width, audio_layers, width, layers):
     audio = {"d_model": audio_width, "encoder_layers": audio_layers, "encoder_ffn_dim": 4 * audio_width}
-    audio["encoder_attention_heads"] = max(audio_width // 64, 1)
+    audio |= {"encoder_attention_heads": max(audio_width // 64, 1), "max_source_positions": 50 * WINDOW_SECONDS}
     text = {"model_type": "qwen2", "vocab_size": vocabulary, "hidden_size": width, "intermediate_size": 4 * width}
     heads = max(width // 64, 1)
     text |= {"num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": heads}

@@ -1,9 +1,9 @@
 """A Trainer with a small audio language model, without and with ``preflight.hf.prepare``: two epochs on audio files.
 
-    python benchmarks/trainer.py cuts.jsonl.gz --mode plain|fixed|vary [--memory 12GiB] [--clips 600]
+    python benchmarks/trainer.py cuts.jsonl.gz --mode plain|fixed|vary [--memory 8GiB] [--clips 600]
 
-The clips have the lengths and transcripts of a random part of the manifest, with its longest and wordiest cut of up
-to 30 s and one past that. Their audio is noise. It needs a GPU. Fill is a batch's peak over the memory beside CUDA's
+The clips have the lengths and transcripts of a random part of the manifest, with its longest and wordiest cut that the
+model takes and one that is too long. Their audio is noise. It needs a GPU. Fill is a batch's peak over the memory beside CUDA's
 context.
 """
 
@@ -35,9 +35,9 @@ from preflight.probing.prober import open_meter  # noqa: E402
 def write_clips(manifest, count, folder):
     with gzip.open(manifest, "rt", encoding="utf-8") as file:
         cuts = [(cut["duration"], cut["supervisions"][0]["text"]) for cut in map(json.loads, file)]
-    usable = [cut for cut in cuts if cut[0] <= 30]
+    usable = [cut for cut in cuts if cut[0] <= model_parts.WINDOW_SECONDS]
     chosen = [*random.Random(0).sample(usable, count), max(usable), max(usable, key=lambda cut: len(cut[1]))]
-    chosen += sorted(cut for cut in cuts if cut[0] > 30)[:1]
+    chosen += sorted(cut for cut in cuts if cut[0] > model_parts.WINDOW_SECONDS)[:1]
     generator, rows = np.random.default_rng(0), []
     for number, (seconds, text) in enumerate(chosen):
         soundfile.write(path := f"{folder}/{number}.wav", generator.standard_normal(int(seconds * 16_000)) / 10, 16_000)
@@ -68,7 +68,7 @@ def main(arguments, folder):
     processor = model_parts.processor_for([row["text"] for row in rows], 4000)
     collator, peaks = model_parts.Collator(processor, arguments.multiple), Peaks()
     with torch.device("cuda"):
-        model = model_parts.build_model(vocabulary=32_000, audio_width=256, audio_layers=2, width=768, layers=12)
+        model = model_parts.build_model(vocabulary=50_000, audio_width=256, audio_layers=2, width=1024, layers=6)
     args = transformers.TrainingArguments(
         folder,
         per_device_train_batch_size=arguments.batch_size,
@@ -123,10 +123,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("manifest")
     parser.add_argument("--mode", choices=["plain", "fixed", "vary"], default="fixed")
-    parser.add_argument("--memory", default="12GiB")
+    parser.add_argument("--memory", default="8GiB")
     parser.add_argument("--clips", type=int, default=600)
-    parser.add_argument("--dev-clips", type=int, default=40)
-    parser.add_argument("--batch-size", type=int, default=128, help="what the script asks for: the effective batch")
+    parser.add_argument("--dev-clips", type=int, default=20)
+    parser.add_argument("--batch-size", type=int, default=64, help="what the script asks for: the effective batch")
     parser.add_argument("--multiple", type=int, default=16, help="the collator pads the tokens to a multiple of this")
     with tempfile.TemporaryDirectory() as scratch:
         main(parser.parse_args(), scratch)
