@@ -2,9 +2,9 @@
 
     python benchmarks/trainer.py cuts.jsonl.gz --mode plain|fixed|vary [--memory 8GiB] [--clips 600]
 
-The clips have the lengths and transcripts of a random part of the manifest, with its longest and wordiest cut that the
-model takes and one that is too long. Their audio is noise. It needs a GPU. Fill is a batch's peak over the memory beside CUDA's
-context.
+The clips have the lengths and transcripts of a random part of the manifest, with the longest and the wordiest cut that
+the model takes, and one that is too long. Their audio is noise. It needs a GPU. Fill is a batch's peak over the memory
+beside CUDA's context.
 """
 
 import argparse

@@ -250,7 +250,13 @@ class TrainerAdvice(Advice):
         done = f"preflight has set {keywords(changes)}." if changes else "Your arguments fit as they are."
         causes = [*self.causes(), done]
         if mean_batch_size is not None:
-            causes.append(f"Batch sizes vary with the clips' lengths, and are {mean_batch_size:.3g} on average.")
+            steps = int(changes.get(STEPS, self.setup.given[STEPS]))
+            varying = (
+                f"Batch sizes vary with the clips' lengths, and are {mean_batch_size:.3g} on average. The mean "
+                f"effective batch is {mean_batch_size * steps * self.plan.budget.world_size:.0f}, where you had "
+                f"{self.setup.effective_batch_size}."
+            )
+            causes = [*super().causes(), *self._evaluation_causes(), varying, done]
         return structs.replace(self.recommendation(), causes=tuple(causes), steps=(), alternative=None)
 
 

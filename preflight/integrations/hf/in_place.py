@@ -45,10 +45,10 @@ def _use_varying_batches(trainer: Trainer, plan: Plan) -> tuple[int, float]:
     capped = structs.replace(
         plan, profile=structs.replace(profile, limits=structs.replace(profile.limits, max_cuts=each))
     )
-    steps = 1
+    kept, steps = plan.corpus.take(filtering.kept_rows(plan.keep, plan.corpus)), 1
     for _ in range(2):  # on a CPU, the batches that wait make the sizes depend on the steps
-        sampler = sampling.sampler_for(trainer, capped, plan.corpus, steps)
-        mean_size = (len(plan.corpus) - len(sampler.skipped_rows)) / (len(sampler) * sampler.world_size)
+        sampler = sampling.sampler_for(trainer, capped, kept, steps)
+        mean_size = len(kept) / (len(sampler) * sampler.world_size)
         steps = max(round(each / mean_size), 1)
     sampling.train_on(trainer, sampling.sampler_for(trainer, capped, plan.corpus, steps))
     return steps, mean_size
