@@ -15,6 +15,7 @@ import preflight
 import preflight.hf
 from preflight.cli import main
 from preflight.integrations import advice_for
+from preflight.samplers.matching import require_workload
 
 datasets = pytest.importorskip("datasets")
 soundfile = pytest.importorskip("soundfile")
@@ -129,6 +130,13 @@ def test_a_saved_plan_that_never_fitted_its_accumulation_is_refused():
     with pytest.raises(preflight.NothingFits, match="needs 22 MiB in training, and 12 MiB are free"):
         plan.for_trainer()
     assert advice_for(plan).recommendation().state == "nothing_fits"
+
+
+def test_a_version_1_profile_still_matches_its_model(tmp_path):
+    profile = preflight.Plan.from_file(ROOT / "tests/saved/plan-v1-trainer.json").profile
+    workload = preflight.hf.workload(hf.save_ctc(tmp_path))
+    workload.train_step(preflight.Shape(1, 1.0, 5))
+    assert require_workload(profile, workload) is None
 
 
 def test_check_is_right_on_both_sides_of_the_largest_batch_size(measured, tmp_path, cli):
