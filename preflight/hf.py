@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import TYPE_CHECKING
 
 from preflight.corpus.formats.datasets import SAMPLE_ROWS
 from preflight.errors import InputError
+from preflight.files import PathLike
 from preflight.integrations.hf import in_place
 from preflight.integrations.hf.advice import TrainerAdvice
 from preflight.integrations.hf.filtering import filter_dataset
@@ -20,11 +22,14 @@ from preflight.report.scan_report import ScanReport
 from preflight.report.terminal import print_scan
 from preflight.report.text import as_text
 from preflight.samplers.losses import MAX_LOSS, require_small_loss
+from preflight.samplers.prepare.keeping import saved_plan
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin, Trainer
 
 __all__ = ["filter_dataset", "prepare", "run", "seconds_of", "show", "use_batch_sampler", "workload"]
+
+PLAN_FILE = "preflight-plan.json"
 
 
 def prepare(
@@ -33,6 +38,7 @@ def prepare(
     *,
     vary_batch_size: bool = False,
     max_loss: float = MAX_LOSS,
+    plan_file: PathLike | None = None,
     effective_batch_size: int | None = None,
     processor: ProcessorMixin | None = None,
     sample_rows: int = SAMPLE_ROWS,
@@ -51,15 +57,24 @@ def prepare(
     :param vary_batch_size: put more short clips than long ones in a batch. The effective batch is then kept on
         average, as nearly as whole accumulation steps allow.
     :param max_loss: stop if more than this share of the training audio would be left out unasked.
+    :param plan_file: where the plan is kept. A restart confirms it, and measures again only if something changed.
+        With varying batch sizes a resume needs the same batches, so the default is then a file in ``output_dir``.
 
     The other keywords are those of :func:`run`.
     """
     if vary_batch_size:
         require_measurable(trainer)
         require_map_style(trainer)
+        os.makedirs(trainer.args.output_dir, exist_ok=True)
+        plan_file = plan_file or os.path.join(trainer.args.output_dir, PLAN_FILE)
+    with ranks.together():
+        saved = saved_plan(plan_file) if ranks.rank() == 0 else None
+    saved = ranks.gather(saved)[0]
     with open_trainer(trainer, processor, sample_rows, effective_batch_size, plan_options, progress) as live:
-        plan = live.up_to_an_update(vary_batch_size).plan(memory)
+        plan = live.up_to_an_update(vary_batch_size).plan(memory, saved=saved)
     require_small_loss(plan, max_loss)
+    if plan_file is not None and ranks.rank() == 0:
+        plan.to_file(plan_file)
     changes, mean_batch_size = in_place.set_up(trainer, plan, vary_batch_size, processor)
     has_lost = plan.dropped or (plan.validation and plan.validation.dropped)
     if ranks.rank() == 0 and (progress or has_lost):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,23 +22,26 @@ from preflight.integrations.hf import reading
 from preflight.integrations.hf.architecture import Architecture
 from preflight.integrations.hf.batches import Collate, Row, Stretched
 from preflight.integrations.hf.reach import dev_is_open, dev_limits
-from preflight.integrations.hf.setup import Arguments, TrainerSetup
+from preflight.integrations.hf.setup import Arguments, TrainerSetup, setup_of
 from preflight.integrations.hf.sizing import EVAL_SIZE, EVAL_STEPS, SIZE, STEPS
 from preflight.integrations.hf.steps import TrainerParts
 from preflight.integrations.hf.tuning import TrainerWorkload, workload_for
 from preflight.integrations.hf.workload import checkpointing_argument, describe_setup, grouping_arguments
 from preflight.memory.limits import Limits
-from preflight.planning.plan import Plan
+from preflight.planning.plan import Plan, Request
 from preflight.planning.selection import Selection
-from preflight.probing import ranks, stages
+from preflight.probing import ranks
 from preflight.probing.meter import resolve_device
-from preflight.probing.workload import Batches
+from preflight.probing.workload import Batches, Order
+from preflight.samplers.prepare.keeping import confirmed_plan
 from preflight.samplers.prepare.luck import randomness_restored
 from preflight.samplers.prepare.reach import generators_in
 from preflight.samplers.prepare.rows import row_batches
 
 if TYPE_CHECKING:
     from transformers import Trainer
+
+logger = logging.getLogger("preflight")
 
 UNUSED_BUCKET_RUNS = 8
 
@@ -58,10 +62,21 @@ class Live:
         runs = None if uses_buckets else UNUSED_BUCKET_RUNS
         return replace(self, workload=replace(workload, limits=limits, little=0, planned_runs=runs))
 
-    def plan(self, memory: str | int | None, measure_remedies: bool | None = None) -> Plan:
-        workload = replace(self.workload, measure_remedies=measure_remedies)
-        device = workload.parts.device
-        return stages.run(self.corpus, workload, device, memory, dev=self.dev, progress=self.progress, **self.options)
+    def plan(self, memory: str | int | None, measure_remedies: bool | None = None, saved: Plan | None = None) -> Plan:
+        workload, options = replace(self.workload, measure_remedies=measure_remedies), dict(self.options)
+        if saved is not None and not self._has_arguments_of(saved):
+            logger.warning("Measuring again, since the Trainer's arguments changed after the plan was saved.")
+            saved = None
+        world_size, device = options.pop("world_size", None), workload.parts.device
+        order = Order(self.corpus, self.dev, device, memory, world_size, Request(**options), self.progress)
+        return confirmed_plan(workload, order, saved)
+
+    def _has_arguments_of(self, saved: Plan) -> bool:
+        if saved.profile.framework != "hf":
+            return False
+        old, new = setup_of(saved.profile), self.workload.chosen
+        same_update = old.effective_batch_size == self.workload.effective_batch_size
+        return same_update and (old.given, old.stores_outputs, old.beams) == (new.given, new.stores_outputs, new.beams)
 
 
 @contextmanager

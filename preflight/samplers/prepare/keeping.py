@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 
 from msgspec import structs
 
 from preflight.corpus.corpus import Corpus
-from preflight.errors import ProfileMismatch
+from preflight.errors import InputError, ProfileMismatch
+from preflight.files import PathLike
 from preflight.planning.faults import Traits
 from preflight.planning.plan import Plan
 from preflight.probing import ranks
@@ -26,12 +28,14 @@ def confirmed_plan(workload: Workload, order: Order, saved: Plan | None) -> Plan
         change = _change_since(saved, order)
         if change is None:
             try:
-                return confirm(saved, workload, corpus=order.corpus, device=order.device, progress=order.progress)
+                with workload.set_up_for(order) as chosen:
+                    data = {"corpus": order.corpus, "dev": order.dev}
+                    return confirm(saved, chosen, **data, device=order.device, progress=order.progress)
             except ProfileMismatch:
                 change = "the model, its optimizer, its limits or torch"
         logger.warning("Measuring again, since %s changed after the plan was saved.", change)
     options = {"world_size": order.world_size, "progress": order.progress, **structs.asdict(order.request)}
-    return run(order.corpus, workload, order.device, order.memory, **options)
+    return run(order.corpus, workload, order.device, order.memory, dev=order.dev, **options)
 
 
 def _change_since(saved: Plan, order: Order) -> str | None:
@@ -43,6 +47,9 @@ def _change_since(saved: Plan, order: Order) -> str | None:
         return "the plan's options or the number of ranks"
     if saved.token_unit.fingerprint != order.corpus.token_unit.fingerprint or not _is_for(saved, order.corpus):
         return "the data"
+    dev = saved.validation
+    if (dev is None) != (order.dev is None) or (dev and order.dev and not _is_for(dev, order.dev)):
+        return "the dev set"
     return None
 
 
@@ -54,3 +61,13 @@ def _is_for(saved: Plan, corpus: Corpus) -> bool:
     counts = saved.kept_cuts, sum(found.count for found in saved.dropped)
     same_amount = math.isclose(corpus.seconds.sum(where=kept), saved.kept_seconds, rel_tol=0.001)
     return same_amount and (kept.sum(), corpus.valid.sum() - kept.sum()) == counts
+
+
+def saved_plan(path: PathLike | None) -> Plan | None:
+    if path is None:
+        return None
+    if os.path.exists(path):
+        return Plan.from_file(path)
+    if not os.access(os.path.dirname(os.path.abspath(path)), os.W_OK):  # now, not after minutes of measuring
+        raise InputError(f"{path}: cannot write here. Give plan_file= a file in a folder that exists.")
+    return None

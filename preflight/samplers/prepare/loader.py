@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,7 +25,7 @@ from preflight.samplers.losses import MAX_LOSS, require_small_loss
 from preflight.samplers.prepare import reach
 from preflight.samplers.prepare.counting import TokenCount
 from preflight.samplers.prepare.cuts import dataset_of
-from preflight.samplers.prepare.keeping import confirmed_plan
+from preflight.samplers.prepare.keeping import confirmed_plan, saved_plan
 from preflight.samplers.prepare.kinds import CutData, LoaderData, Reading, RowData, is_lhotse, require_plannable
 from preflight.samplers.prepare.luck import randomness_restored
 from preflight.samplers.prepare.standby import BesideTraining, Watched
@@ -106,7 +105,7 @@ def prepare(
         state = [*state, *reach.state_of(step)]
         chosen = resolve_device(_device_of(state) if device is None else device)
         limits = _limits_for(loader, limits, training)
-        saved = _saved_plan(plan_file) if ranks.rank() == 0 else None
+        saved = saved_plan(plan_file) if ranks.rank() == 0 else None
     saved = ranks.gather(plan or saved)[0]
 
     reading = Reading(
@@ -153,16 +152,6 @@ def _limits_for(loader: DataLoader, limits: Limits, training: bool) -> Limits:
     if not training:  # too few frames spoil a loss but crash nothing, so they never shrink a dev set
         limits = structs.replace(limits, frames=None)
     return limits.with_transforms(transforms_of(loader)) if is_lhotse(loader) else limits
-
-
-def _saved_plan(path: PathLike | None) -> Plan | None:
-    if path is None:
-        return None
-    if os.path.exists(path):
-        return Plan.from_file(path)
-    if not os.access(os.path.dirname(os.path.abspath(path)), os.W_OK):  # now, not after minutes of measuring
-        raise InputError(f"{path}: cannot write here. Give plan_file= a file in a folder that exists.")
-    return None
 
 
 @contextmanager

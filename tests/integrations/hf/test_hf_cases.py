@@ -50,7 +50,7 @@ def test_whisper_on_a_stream_gets_its_batch_size_and_accumulation(whisper, tmp_p
     preflight.hf.show(plan)
     report = capsys.readouterr().out
     words = opening(report)
-    assert re.search(r"The fixed cost is \d+ MiB: weights .* gradients .* optimizer state", words)
+    assert re.search(r"The fixed cost is [\d.]+ MiB: weights .* gradients .* optimizer state", words)
     assert f"The largest batch size is {answer.largest_batch_size} " in words and "padded to 30 s" in words
     assert f"per_device_train_batch_size={size}, gradient_accumulation_steps={steps}," in words
     assert not re.search("max.duration|max-cut-seconds|group_by_length|preflight fix|checkpointing=|optim=", report)

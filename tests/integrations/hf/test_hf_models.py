@@ -57,7 +57,7 @@ def test_whisper_takes_448_labels_with_its_prefix_and_30_seconds(whisper, tmp_pa
     assert [len(hf.processor_of(whisper)[1](text).input_ids) for _, text in pairs[:2]] == [448, 449]
     result = cli("scan", hf.write_manifest(tmp_path / "cuts.jsonl", pairs), "--model", f"hf:{whisper}")
     assert "more than the 448 tokens that the model takes. clip-1 " in result.words
-    assert "1 cut, 30.0 s: longer than the 30.0 s that the model takes. clip-3 " in result.words
+    assert "1 cut: longer than the 30.0 s that the model takes. clip-3 " in result.words
     workload = load_workload(f"hf:{whisper}")
     workload.eval_step(Shape(1, 30.0, 448))
     with pytest.raises(ValueError, match="448"):

@@ -162,7 +162,7 @@ def test_audio_classification(wav2vec2, tmp_path, family):
         }
         for n, (seconds, text) in enumerate(PAIRS)
     ]
-    table, memory = datasets.Dataset.from_list(clips), "5MiB" if family == "AST" else "24MiB"
+    table, memory = datasets.Dataset.from_list(clips), "5MiB" if family == "AST" else "40MiB"
 
     def make():
         model = transformers.AutoModelForAudioClassification.from_config(config)
@@ -254,6 +254,21 @@ def test_a_small_batch_grows_and_the_effective_batch_stays(wav2vec2, rows, tmp_p
     trainer.train()
     assert sizes_of(trainer.args) == (6, 1) and trainer.data_collator.sizes[0] == 6
     assert trainer.args.per_device_eval_batch_size == 8
+
+
+def test_a_resume_with_varying_batch_sizes_gets_the_same_batches(wav2vec2, rows, tmp_path):
+    def trained(checkpoint=None):
+        more = {"per_device_train_batch_size": 10, "num_train_epochs": 1, "save_strategy": "steps", "save_steps": 1}
+        trainer = hf.make_trainer(wav2vec2, rows, None, tmp_path, **more)
+        plan = preflight.hf.prepare(trainer, "24MiB", vary_batch_size=True, progress=False)
+        trainer.data_collator.sizes.clear()
+        trainer.train(checkpoint)
+        return plan, trainer.data_collator.sizes, trainer.args.gradient_accumulation_steps
+
+    plan, sizes, steps = trained()
+    again, rest, _ = trained(str(tmp_path / "checkpoint-1"))
+    assert sum(sizes) == len(rows) and len(set(sizes)) > 1 and rest == sizes[steps:]
+    assert again.confirmed and again.profile.train.measurements[0] == plan.profile.train.measurements[0]
 
 
 def test_a_large_loss_stops_it_and_leaves_the_trainer_alone(wav2vec2, rows, tmp_path):

@@ -76,22 +76,16 @@ def test_a_clip_that_cannot_fit_does_not_loosen_the_bound(wav2vec2, rows, tmp_pa
     assert_tight(hf.peaks_of(trainer, "32MiB")[0], answer.peak_bytes)
 
 
-def test_whisper_tiny_trains_and_evaluates_just_under_the_bound(tmp_path):
-    folder = hf.hub_folder("openai/whisper-tiny", ["*.json", "*.txt", "model.safetensors"])
-    pairs = hf.clips(2, 2, 20, words_a_second=1)
-    memory = "900MiB" if torch.__version__ >= "2.1" else "1500MiB"  # before that, the CPU has no fused attention
-    workload = preflight.hf.workload("openai/whisper-tiny")
+def test_whisper_is_predicted_for_its_own_labels_in_training_and_for_448_in_evaluation(tmp_path):
+    folder, pairs = hf.save_small_whisper(tmp_path / "whisper"), hf.clips(4, 2, 20, words_a_second=1)
+    workload = preflight.hf.workload(folder)
     corpus = preflight.scan(hf.write_manifest(tmp_path / "cuts.jsonl", pairs), workload=workload)
-    profile = preflight.calibrate(workload, corpus, "cpu", memory, dev=corpus, progress=False)
-    answer = preflight.plan(corpus, profile, dev=corpus).for_trainer()
-    del workload
-
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(folder)
-    model.generation_config.language, model.generation_config.forced_decoder_ids = "en", None
-    rows = hf.prepared_rows(folder, pairs)
-    trainer = hf.make_trainer(folder, rows[:1] * 4, rows, tmp_path, model, max_steps=2, **answer.arguments)
-    training, evaluation, metrics = hf.peaks_of(trainer, memory)
-    assert metrics["eval_clips"] == 2 and np.isfinite(metrics["eval_loss"])
+    answer = preflight.run(corpus, replace(workload, measure_remedies=False), "cpu", "220MiB").for_trainer()
+    rows, wordy = hf.prepared_rows(folder, pairs), hf.prepared_rows(folder, [(29.0, "a" + " a" * 442)])
+    more = {"max_steps": 2, "generation_max_length": 8}
+    trainer = hf.make_trainer(folder, rows[:1] * 12, wordy * 2, tmp_path, **more, **answer.arguments)
+    training, evaluation, metrics = hf.peaks_of(trainer, "220MiB")
+    assert metrics["eval_clips"] == 2 and answer.eval_keep.max_cut_tokens == 448
     assert_tight(training, answer.peak_bytes)
     assert_tight(evaluation, answer.eval_peak_bytes)
 
