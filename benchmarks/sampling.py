@@ -5,7 +5,7 @@
 indexed  scans one CutSet plain, with an .idx, and through an .idxpack
 resume   resumes at nine tenths of an epoch of 1,000,000 indexed cuts, from the bookmark and by replaying
 ranks    scans a filtered CutSet in one process, and between two ranks
-check    preflight.icefall.check, its model's steps aside, against lhotse's find_pessimistic_batches
+check    preflight.icefall.check, imports and its model's steps aside, against lhotse's find_pessimistic_batches
 
 Times are CPU seconds of the process and its workers, unless they say otherwise.
 """
@@ -28,6 +28,7 @@ import torch.distributed as dist
 from lhotse.dataset import DynamicBucketingSampler, find_pessimistic_batches
 
 import preflight
+import preflight.icefall
 from benchmarks import corpora
 from preflight.probing.prober import Prober
 from preflight.probing.shared_scan import scan_once

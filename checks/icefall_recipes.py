@@ -11,6 +11,7 @@ faults    gives a small Zipformer random corpora with faulty cuts; those that ch
 """
 
 import argparse
+import importlib
 import json
 import logging
 import multiprocessing
@@ -63,6 +64,8 @@ def train(icefall, script, flags):
         sys.argv, sys.path[:0] = list(map(str, [script, *flags])), [str(script.parent), str(icefall)]
         if script.parent.name == "whisper":
             tiny_whisper()
+        if script.parent.name == "valle":  # so that a stand-in for k2 is enough
+            importlib.import_module("k2").SymbolTable.from_file = lambda path: mock.Mock(symbols=["a"])
         runpy.run_path(str(script), run_name="__main__")
 
     with tempfile.TemporaryFile("w+") as log:
@@ -267,7 +270,6 @@ def prepared(icefall, work, bpe):
             cut.custom = {"tokens": ["a"] * len(cut.supervisions[0].text)}
     for name in ("train", "dev"):
         cuts.to_file(data / f"cuts_{name}.jsonl.gz")
-    (data / "symbols").write_text("<eps> 0\na 1\n")
 
     page = (ROOT / "docs/icefall.md").read_text("utf-8")
     (diff,) = re.findall(r"<!-- aishell prepare -->\n```diff\n(.*?)```", page, re.DOTALL)
@@ -285,7 +287,7 @@ def prepared(icefall, work, bpe):
         ", enabled=params.use_fp16": ', enabled=params.dtype != "float32"',
     }
     ssl_flags = [*SMALL, "--conv-feature-layers", "[(32,10,5)]+[(32,3,2)]*4+[(32,2,2)]*2", "--full-libri", 0]
-    tts_flags = ["--decoder-dim", 16, "--nhead", 2, "--num-decoder-layers", 1, "--text-tokens", data / "symbols"]
+    tts_flags = ["--decoder-dim", 16, "--nhead", 2, "--num-decoder-layers", 1]
     for place, changes, flags in (
         ("aishell/ASR/whisper/train.py", {}, ["--use-fp16", 0]),
         ("librispeech/SSL/zipformer/pretrain.py", ssl, [*ssl_flags, "--min-keep-size", 16000]),
