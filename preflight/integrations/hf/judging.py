@@ -15,6 +15,7 @@ from preflight.integrations.hf.sizing import EVAL_SIZE, EVAL_STEPS, SIZE, STEPS,
 from preflight.memory.profile import Profile
 from preflight.memory.shape import Shape
 from preflight.planning.plan import Plan, Request
+from preflight.planning.verdict import ASKED_FOR
 from preflight.report import wording
 from preflight.report.invocation import Invocation
 from preflight.report.recommendation import Recommendation
@@ -23,8 +24,6 @@ from preflight.units import format_bytes, format_seconds, plural
 if TYPE_CHECKING:
     from preflight.integrations.hf.tuning import TrainerWorkload
     from preflight.probing.workload import Workload
-
-ASKED_FOR = ("below_min_cut_seconds", "above_max_cut_seconds")
 
 
 class TrainerSettings(Struct, frozen=True, kw_only=True):
