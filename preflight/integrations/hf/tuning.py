@@ -23,7 +23,6 @@ from preflight.memory.shape import Shape
 from preflight.planning.nothing_fits import OverBudget
 from preflight.planning.plan import Plan
 from preflight.planning.selection import Selection
-from preflight.planning.trials import FEWEST_RUNS
 from preflight.probing import ranks
 from preflight.probing.explorer import Explorer
 from preflight.probing.meter import DeviceName
@@ -31,6 +30,7 @@ from preflight.probing.prober import Prober, open_meter, probing
 from preflight.probing.workload import Batches, Order, Workload
 
 LITTLE = 4  # clips a batch; with fewer, the remedies are measured
+BUCKET_RUNS = 38  # enough for plan.sampler to lose nothing, with steps left for the Trainer's own batches
 USUAL_SHARE = 0.99  # of the clips; where nothing fits, one freak should not make every remedy look useless
 MOST_TRIALS = 4
 MOST_CLIPS = 256  # a remedy that gives this many has solved the problem
@@ -39,7 +39,7 @@ MOST_CLIPS = 256  # a remedy that gives this many has solved the problem
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainerWorkload(Workload):
     steps: Steps
-    planned_runs: int | None = FEWEST_RUNS
+    planned_runs: int | None = BUCKET_RUNS
     effective_batch_size: int | None = None
     measure_remedies: bool | None = None  # default: only where the largest batch size is below...
     little: int = LITTLE  # ...this, or nothing fits
