@@ -1,4 +1,4 @@
-"""Four ways to choose batches, on the same model, corpus and budget. Prints the table of docs/benchmarks.md.
+"""Four ways to choose batches, on the same model, corpus and budget. On a real GPU it also times them.
 
     python -m benchmarks.batches [MANIFEST...] [--device cuda:0 --model conformer-small --memory 16GiB]
 
