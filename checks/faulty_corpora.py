@@ -1,5 +1,6 @@
 """Random corpora with faulty cuts: what preflight calls safe, or serves, must get through an epoch of a recipe."""
 
+import copy
 import json
 import random
 import warnings
@@ -81,9 +82,15 @@ def outcomes(recipe, folder, seeds, memory):
     clean = preflight.scan(write_corpus(folder, "clean", [])[0], workload=workload, progress=False)
     profile = preflight.calibrate(workload, clean, "cpu", memory, progress=False)
 
+    weights = copy.deepcopy(recipe.model.state_dict())
+
     def epoch(sampler):
+        recipe.model.load_state_dict(weights)  # an infinite loss in an earlier epoch may have ruined them
+        recipe.optimizer.state.clear()
+        recipe.optimizer.zero_grad()
         for batch in sampler:
             recipe.train_on(dataset[batch])
+        assert all(weight.isfinite().all() for weight in recipe.model.parameters())
 
     for seed in seeds:
         cuts, faults = write_corpus(folder, seed)

@@ -65,7 +65,7 @@ def train(icefall, script, flags):
         if script.parent.name == "whisper":
             tiny_whisper()
         if script.parent.name == "valle":  # so that a stand-in for k2 is enough
-            importlib.import_module("k2").SymbolTable.from_file = lambda path: mock.Mock(symbols=["a"])
+            importlib.import_module("k2").SymbolTable = mock.Mock(from_file=lambda path: mock.Mock(symbols=["a"]))
         runpy.run_path(str(script), run_name="__main__")
 
     with tempfile.TemporaryFile("w+") as log:
@@ -268,6 +268,7 @@ def prepared(icefall, work, bpe):
                 cut.features, num_features=8, storage_path=writer.storage_path, storage_key=key
             )
             cut.custom = {"tokens": ["a"] * len(cut.supervisions[0].text)}
+            cut.supervisions[0].custom = {"normalized_text": cut.supervisions[0].text}
     for name in ("train", "dev"):
         cuts.to_file(data / f"cuts_{name}.jsonl.gz")
 
