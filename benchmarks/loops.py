@@ -2,8 +2,8 @@
 
     python -m benchmarks.loops MANIFEST [plain prompt tts lightning]
 
-The manifest gives the lengths and transcripts. The lightning loop needs two GPUs; it is stopped within its first
-epoch and resumed.
+The manifest gives the lengths and transcripts. The lightning loop needs two GPUs (PAPER_GPU_COUNT=2); it is stopped
+within its first epoch and resumed.
 """
 
 import argparse

@@ -52,7 +52,7 @@ def main():
     parser.add_argument("--cache", default=Path(tempfile.gettempdir(), "preflight-corpora"))
     arguments = parser.parse_args()
     for count in arguments.counts:
-        path, start = corpora.cached(arguments.cache, count), cpu_seconds()
+        path, start = corpora.cached(arguments.cache, count, "read"), cpu_seconds()
         sum(1 for _ in CutSet.from_file(path))
         print(f"{count:,} cuts, one pass with lhotse: {cpu_seconds() - start:.1f} s", flush=True)
         for name, loader, options in cases(path):
