@@ -27,7 +27,7 @@ import preflight
 from benchmarks.recordings import RATE, Steps, print_row, summary, write_speech
 from preflight.probing.conformer import ConformerCtc, Size
 
-HOP, EPOCHS, STOP_AFTER_STEPS = 160, 2, 20
+HOP, EPOCHS, STOP_AFTER_STEPS = 160, 2, 10
 PROMPT = list(b"<|user|>Write down exactly what is said in this recording.<|assistant|>")
 
 
@@ -62,9 +62,9 @@ def transformer(width, layers):
 
 
 class Recognizer(nn.Module):
-    def __init__(self):
+    def __init__(self, width=1024, layers=6):
         super().__init__()
-        self.front, self.conformer = nn.Linear(HOP, 80), ConformerCtc(Size(1024, 6, 8, 256), 256, 2)
+        self.front, self.conformer = nn.Linear(HOP, 80), ConformerCtc(Size(width, layers, 8, 256), 256, 2)
 
     def forward(self, batch):
         features = self.front(batch["audio"].cuda().unfold(1, HOP, HOP))
@@ -146,7 +146,7 @@ def lightning_loop(folder):
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.model = Recognizer()
+            self.model = Recognizer(width=512, layers=3)
 
         def training_step(self, batch):
             return self.model(batch)
