@@ -66,6 +66,11 @@ def test_version_1_keeps_each_frameworks_advice():
     assert "transducer/train.py --world-size 2" in advice_for(recipe).paste()["flags"]
     assert recipe.profile.model.loaders.world_size == 2
     assert trainer.profile.setup.values["effective_batch_size"] == 16 and len(trainer.profile.remedies) > 2
+    arguments = Plan.from_file(RELEASED / "plan-v1-trainer-fits.json").for_trainer().arguments
+    assert (arguments["per_device_train_batch_size"], arguments["gradient_accumulation_steps"]) == (
+        4,
+        2,
+    )  # as 0.1.0 gave
 
 
 def test_a_version_1_profile_still_matches_its_model():
