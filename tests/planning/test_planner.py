@@ -225,7 +225,7 @@ def test_every_deduction_is_shown(tailed):
 
 def test_nothing_fits_says_the_fixed_cost(tailed):
     with pytest.raises(
-        preflight.NothingFits, match=r"needs 12 MiB, and the budget is 10 MiB.*weights 2.0 MiB.*would help"
+        preflight.NothingFits, match=r"needs 12 MiB, and 10 MiB can be used.*weights 2.0 MiB.*would help"
     ):
         preflight.plan(tailed[1], COST.profile(), "10MiB")
 

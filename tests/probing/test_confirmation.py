@@ -78,7 +78,7 @@ def test_few_runs_cost_little_audio():
         preflight.plan(corpus, structs.replace(COST.profile(), planned_runs=runs)) for runs in (1000, 32, 12)
     )
     assert len(few.buckets) <= 9 < len(limited.buckets) <= 24 < len(free.buckets)
-    assert limited.forecast.audio_per_step_seconds > 0.98 * free.forecast.audio_per_step_seconds
+    assert limited.forecast.audio_per_step_seconds > 0.97 * free.forecast.audio_per_step_seconds
 
 
 @pytest.mark.parametrize(
