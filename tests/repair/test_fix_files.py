@@ -164,7 +164,8 @@ def test_a_repair_that_loses_a_word_fails_and_writes_nothing(tmp_path, monkeypat
 
 
 KILLED_HALFWAY = """
-import os, sys
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 from preflight.cli import main
 from preflight.repair.writing import LineWriter
 write, number = LineWriter.write, int(sys.argv.pop())
@@ -190,7 +191,8 @@ def test_a_kill_halfway_leaves_no_partial_output(tmp_path, name):
 
 
 WORKER_KILLED = """
-import os, sys
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 from preflight.cli import main
 from preflight.repair import fixer
 parent, name = os.getpid(), sys.argv.pop()

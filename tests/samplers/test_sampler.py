@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lhotse import CutSet
 from lhotse.dataset import DynamicBucketingSampler, IterableDatasetWrapper
+from msgspec import structs
 
 import preflight
 from preflight.samplers import cut_sampler as sampler_module
@@ -147,7 +148,7 @@ def test_one_long_transcript_does_not_shrink_its_bucket():
 def test_batches_are_nearly_as_full_as_unpadded_ones(tmp_path):
     cuts = spoken(heavy_tailed(60_000))
     corpus = preflight.scan(write(tmp_path / "c.jsonl", cuts))
-    plan = preflight.plan(corpus, COST.profile())
+    plan = preflight.plan(corpus, structs.replace(COST.profile(), planned_runs=1000))  # as many buckets as pay
     seconds, tokens = corpus.seconds, corpus.tokens
     own = COST.audio * seconds + COST.attention * seconds**2 + (COST.text + COST.lattice * seconds) * tokens
     assert own.sum() / (256 * MiB - COST.resident) >= 0.9 * plan.forecast.steps_per_epoch

@@ -1,5 +1,6 @@
 """A Lightning module for the tests. As a script, it trains on two ranks and writes what each was served."""
 
+import contextlib
 import itertools
 import json
 import sys
@@ -46,6 +47,15 @@ class Module(lightning.LightningModule):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
+class Interruption(lightning.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, *arguments):
+        if trainer.global_step == self.step:
+            raise InterruptedError
+
+
 def loader_of(count=150, **options):
     return DataLoader(loops.rows(count), collate_fn=loops.collate, **options)
 
@@ -61,8 +71,12 @@ def trainer_with(folder, callbacks=(), planned=True, **options):
 
 if __name__ == "__main__":
     folder, module = Path(sys.argv[1]), Module()
-    trainer, _ = trainer_with(folder, max_epochs=2, devices=2, strategy="ddp")
-    trainer.fit(module, loader_of(), loader_of(40))
+    checkpoint = None if "stop" in sys.argv else next(folder.glob("*.ckpt"))
+    stopping = [lightning.pytorch.callbacks.ModelCheckpoint(folder, every_n_train_steps=2), Interruption(2)]
+    options = {"max_epochs": 2, "devices": 2, "strategy": "ddp", "accumulate_grad_batches": 2}
+    trainer, _ = trainer_with(folder, [] if checkpoint else stopping, **options)
+    with contextlib.suppress(InterruptedError):
+        trainer.fit(module, loader_of(), loader_of(40), ckpt_path=checkpoint)
     served = {epoch: [batch["ids"] for batch in batches] for epoch, batches in module.served.items()}
-    result = {"served": served, "validated": module.validated[0], "weight": module.model.weight.item()}
+    result = {"served": served, "validated": module.validated.get(0), "weight": module.model.weight.item()}
     (folder / f"{trainer.global_rank}.json").write_text(json.dumps(result))

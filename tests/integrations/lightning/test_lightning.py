@@ -9,7 +9,7 @@ import loops
 import pytest
 import torch
 from lhotse.dataset import DynamicCutSampler
-from lightning_job import Module, loader_of, trainer_with
+from lightning_job import Interruption, Module, loader_of, trainer_with
 from loops import MEMORY, ids_of
 from torch.utils.data import DataLoader
 
@@ -56,15 +56,6 @@ def test_training_is_as_if_nothing_had_been_measured(tmp_path, automatic):
     assert measured == trained(planned, planned=False)[1]
 
 
-class Interruption(lightning.Callback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_train_batch_start(self, trainer, *arguments):
-        if trainer.global_step == self.step:
-            raise InterruptedError
-
-
 @pytest.mark.parametrize(
     ("kind", "stop"), [("rows", "within"), ("cuts", "within"), ("rows", "epoch"), ("cuts", "epoch"), ("rows", "steps")]
 )
@@ -106,12 +97,19 @@ def test_reloaded_loaders_are_planned_for_their_new_data(tmp_path):
     assert [ids_of(batches) for batches in module.served.values()] == [list(range(60)), list(range(90))]
 
 
-def test_two_ranks_share_the_rows(tmp_path):
-    job = subprocess.run([sys.executable, "-m", "lightning_job", tmp_path], capture_output=True, text=True, timeout=600)
+def on_two_ranks(folder, *arguments):
+    command = [sys.executable, "-m", "lightning_job", folder, *arguments]
+    job = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert job.returncode == 0, job.stderr
-    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+def test_two_ranks_share_the_rows_and_resume(tmp_path):
+    before, ranks = on_two_ranks(tmp_path, "stop"), on_two_ranks(tmp_path)
+    assert all(len(rank["served"]["0"]) == 4 for rank in before)
     for epoch in "01":
-        assert sorted(name for rank in ranks for batch in rank["served"][epoch] for name in batch) == EVERY_ID
+        batches = [batch for rank in before + ranks for batch in rank["served"].get(epoch, ())]
+        assert sorted(name for batch in batches for name in batch) == EVERY_ID
     assert sorted(name for rank in ranks for name in rank["validated"]) == sorted([*range(40)] * 2)
     assert ranks[0]["weight"] == ranks[1]["weight"] != 1
 
