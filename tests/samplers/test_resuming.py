@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from lhotse import CutSet
 from lhotse.dataset import IterableDatasetWrapper
 from torch.utils.data import DataLoader
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import preflight
 from preflight.corpus.lhotse_internals import is_indexed
@@ -186,6 +185,7 @@ def loader_of(kind, plan, folder, workers, loader_class):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("steps", [7, None], ids=["within", "after"])
 def test_torchdata_resumes_within_an_epoch_and_after_one(folder, plan, kind, workers, steps):
+    StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
     first, _ = loader_of(kind, plan, folder, workers, StatefulDataLoader)
     trained = list(islice(first, steps))
     second, sampler = loader_of(kind, plan, folder, workers, StatefulDataLoader)
