@@ -208,7 +208,7 @@ class Rows:
         )
         corpus = tiled(base, 10)
         plan, page = preflight.plan(corpus, profile), self.cache / "report.html"
-        drawing = timed(lambda: [*figures.corpus_images(corpus, None, plan, None), *figures.plan_images(plan)])
+        drawing = timed(lambda: [*figures.corpus_images(corpus, None, plan, None), *figures.plan_images(Advice(plan))])
         write_html(ScanReport(corpus, Advice(plan)), page)
         yield (
             f"All plots of the report, {len(corpus):,} cuts",
