@@ -7,13 +7,13 @@ import math
 from typing import TYPE_CHECKING
 
 from preflight.corpus import cutsets
+from preflight.corpus.lhotse_internals import audio_tolerance_seconds
 from preflight.corpus.records import Cut
 
 if TYPE_CHECKING:
     import lhotse
 
 SUPERVISION_TOLERANCE_SECONDS = 0.002  # lhotse's validate_for_asr
-AUDIO_TOLERANCE_SECONDS = 0.5  # lhotse pads audio that falls short by less
 FEATURE_START_TOLERANCE_SECONDS = 0.001  # lhotse's Features.load
 USUAL_FRAME_SHIFT, USUAL_RATE = 0.01, 16_000  # for cuts whose features are computed in training
 
@@ -93,7 +93,7 @@ def _supervision_faults(cut: Cut) -> int:
 
 def _is_past_audio(cut: Cut) -> bool:
     available = cut.recording.duration - cut.start
-    return available <= 0 or available < cut.duration - AUDIO_TOLERANCE_SECONDS
+    return available <= 0 or available < cut.duration - audio_tolerance_seconds()
 
 
 def _is_past_features(cut: Cut) -> bool:

@@ -14,11 +14,13 @@ import os
 import random
 import re
 import struct
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from preflight.errors import InputError
@@ -119,6 +121,24 @@ def parse_cut(record: dict[str, object]) -> Cut:
     from lhotse.serialization import deserialize_item  # loaded already: the caller gave a CutSet
 
     return deserialize_item(record)
+
+
+def audio_tolerance_seconds() -> float:
+    """lhotse pads audio that falls short of its cut by less than this, and fails on the rest."""
+    if (loaded := sys.modules.get("lhotse.audio.utils")) is not None:
+        return loaded.get_audio_duration_mismatch_tolerance()
+    return float(os.environ.get("LHOTSE_AUDIO_DURATION_MISMATCH_TOLERANCE") or _default_audio_tolerance())
+
+
+@cache
+def _default_audio_tolerance() -> float:
+    """It was 0.025 s up to 1.30, and is 0.5 s from 1.32."""
+    spec = importlib.util.find_spec("lhotse")
+    source = (
+        Path(spec.origin).with_name("audio").joinpath("utils.py").read_text("utf-8") if spec and spec.origin else ""
+    )
+    found = re.search(r"_MISMATCH_TOLERANCE: Seconds = ([\d.]+)", source)
+    return float(found[1]) if found else 0.5
 
 
 def checkpoint_fault(sources: object, sampler: str = "bucketing", world_size: int = 1) -> CheckpointFault | None:

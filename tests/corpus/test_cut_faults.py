@@ -1,11 +1,14 @@
 """A cut's flags say what lhotse itself does with it."""
 
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from builders import cut_dict, cut_set, sentence, spoken, write
 from lhotse import CutSet, MonoCut, Recording, SupervisionSegment
+from lhotse.audio.utils import get_audio_duration_mismatch_tolerance
 from lhotse.dataset import PrecomputedFeatures
 from lhotse.dataset.speech_recognition import validate_for_asr
 from lhotse.features import Features, NumpyFilesWriter
@@ -60,7 +63,12 @@ def test_a_cut_past_its_audio_is_flagged_where_loading_fails_also_in_a_mix(tmp_p
     cuts += [cuts[0].mix(cut, snr=10) for cut in cuts[1:3]]
     expected = [fails(cut.load_audio) for cut in cuts]
     assert [bool(found & Flag.PAST_SOURCE) for found in flags_of(cuts, tmp_path)] == expected
-    assert expected.count(True) == 5
+    assert 5 <= expected.count(True) < len(cuts)
+
+
+def test_a_scan_knows_lhotses_tolerance_without_importing_it():
+    code = "import preflight.corpus.lhotse_internals as known; print(known.audio_tolerance_seconds())"
+    assert float(subprocess.check_output([sys.executable, "-c", code])) == get_audio_duration_mismatch_tolerance()
 
 
 @pytest.mark.parametrize(
