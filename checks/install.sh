@@ -14,6 +14,7 @@ for source in "$work"/*.whl "git+file://$checkout"; do
     rm -rf site
     "$python" -m pip install --quiet --no-deps --target site "$source"
     PYTHONPATH=site "$python" -c "import preflight; assert '/site/' in preflight.__file__, preflight.__file__"
-    PYTHONPATH=site site/bin/preflight scan "$checkout/examples/cuts.jsonl.gz" --cpu --memory 32MiB --html report.html > report.txt
-    grep "Confirmed plan" report.txt
+    PYTHONPATH=site site/bin/preflight scan "$checkout/examples/cuts.jsonl.gz" --cpu --memory 12MiB \
+        --html report.html --json > report.json
+    grep -m 1 '"confirmed": true' report.json
 done
