@@ -56,7 +56,7 @@ def within(*folders):
     return [module for module in SOURCES if module.split(".")[0] in folders]
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
+@pytest.mark.parametrize("folder", sorted(MAY_IMPORT))
 def test_folders_import_in_one_direction(folder):
     for module in within(folder):
         assert {name.split(".")[0] for name in OWN_IMPORTS[module]} <= MAY_IMPORT[folder] | LEAVES | {folder}, module
