@@ -8,7 +8,8 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -24,8 +25,6 @@ from preflight.memory.allocator import (
 
 logger = logging.getLogger("preflight")
 
-SMALL_SEGMENTS_SHARE = 0.11  # of the GPU
-_SMALL_SEGMENT_BYTES = 20 << 20
 _TRIAL_BYTES = 2 << 20
 _TRIAL_ELSEWHERE = f"""
 import sys, torch
@@ -73,25 +72,18 @@ def prefer_expandable_segments(device: torch.device | None = None) -> Allocator:
     return "expandable_segments"
 
 
-def keep_segments_for_small_tensors(memory_bytes: int) -> None:
-    """Call before an epoch. Does nothing unless this process has started CUDA with expandable segments.
+def asks_for_expandable_segments() -> bool:
+    """Whether this process has started CUDA, and has them switched on. Cheap enough for every step."""
+    return torch.cuda.is_initialized() and bool(expandable_choice(_settings()))
 
-    Gradients and optimizer state are made in the middle of a step. Among the activations they split the free memory
-    into pieces too small for the largest tensors, and the allocator has to free its cache in step after step. It takes
-    the smallest block that fits, so some small plain segments in its cache draw them away. It frees those like any
-    other when it needs the memory.
-    """
+
+@contextmanager
+def plain_segments() -> Iterator[None]:
+    """New segments are not expandable inside this block."""
     settings = _settings()
-    if not torch.cuda.is_initialized() or not expandable_choice(settings):
-        return
-    device = busiest_gpu()
-    plain = (s for s in torch.cuda.memory_snapshot() if s["device"] == device.index and not s.get("is_expandable"))
-    missing = SMALL_SEGMENTS_SHARE * memory_bytes - sum(s["total_size"] for s in plain if s["allocated_size"])
     _apply(_with_expandable(settings, False))
     try:
-        with suppress(torch.cuda.OutOfMemoryError):
-            count = int(missing // _SMALL_SEGMENT_BYTES)
-            [torch.empty(_SMALL_SEGMENT_BYTES, dtype=torch.uint8, device=device) for _ in range(count)]
+        yield
     finally:
         _apply(settings)
 
@@ -99,8 +91,11 @@ def keep_segments_for_small_tensors(memory_bytes: int) -> None:
 def busiest_gpu() -> torch.device:
     """A script can put its model on a GPU without making that the current one."""
     current = torch.cuda.current_device()
-    indices = range(torch.cuda.device_count())
-    return torch.device("cuda", max(indices, key=lambda index: (torch.cuda.memory_reserved(index), index == current)))
+
+    def weight(index: int) -> tuple[int, bool]:  # memory_reserved takes many times longer
+        return torch.cuda.memory_stats_as_nested_dict(index)["reserved_bytes"]["all"]["current"], index == current
+
+    return torch.device("cuda", max(range(torch.cuda.device_count()), key=weight))
 
 
 def _settings() -> str:

@@ -20,10 +20,10 @@ from preflight.corpus.corpus import Corpus
 from preflight.errors import InputError, NothingFits
 from preflight.planning.placement import Placement
 from preflight.planning.plan import Plan
-from preflight.probing import ranks
+from preflight.probing import ranks, small_tensors
 from preflight.samplers import prefetch
 from preflight.samplers.batching import STARTS_OVER, Buckets, same_for_all_ranks
-from preflight.samplers.matching import before_epoch, capacity_here
+from preflight.samplers.matching import capacity_here
 
 logger = logging.getLogger("preflight")
 
@@ -62,7 +62,7 @@ class PlanBatchSampler:
         if not 0 <= self.rank < self.world_size:
             raise InputError(f"rank is {self.rank} and world_size {self.world_size}, expected 0 <= rank < world_size.")
         sharing = max(self.world_size, ranks.world_size(), plan.budget.world_size)
-        self._budget = plan.budget
+        self._card_bytes = plan.budget.card_bytes
         capacity = capacity_here(plan, sharing, None, self.world_size)
         budget = structs.replace(capacity.budget, usable_bytes=capacity.budget.usable_bytes - reserved_bytes)
         placement = Placement(plan, replace(capacity, budget=budget))
@@ -94,7 +94,7 @@ class PlanBatchSampler:
         return math.ceil(np.ceil(counts / self.sizes).sum() / self.world_size)
 
     def __iter__(self) -> Iterator[list[int]]:
-        before_epoch(self._budget)
+        small_tensors.before_epoch(self._card_bytes)
         return _Pass(self)
 
     def set_epoch(self, epoch: int) -> None:
@@ -156,6 +156,7 @@ class _Pass(Iterator[list[int]]):
         self._begun: tuple[_Position, int, Iterator[list[int]]] | None = None
 
     def __next__(self) -> list[int]:
+        small_tensors.before_step(self._sampler._card_bytes, self._sampler)
         at, steps, batches = self._begun = self._begun or self._sampler._begin()
         batch = next(batches, None)
         at.trained = prefetch.steps_trained(at.given, batch is not None)

@@ -20,11 +20,11 @@ from preflight.corpus.tokenizers import Tokenizer, TokenizerLike, tokenizer_for
 from preflight.errors import InputError
 from preflight.planning.placement import Placement
 from preflight.planning.plan import Plan
-from preflight.probing import ranks
+from preflight.probing import ranks, small_tensors
 from preflight.samplers import prefetch, reading
 from preflight.samplers.batching import STARTS_OVER
 from preflight.samplers.epoch import Epoch, Layout, Position, Seeds, duplicate
-from preflight.samplers.matching import before_epoch, capacity_here
+from preflight.samplers.matching import capacity_here
 
 logger = logging.getLogger("preflight")
 
@@ -99,7 +99,7 @@ class PlanSampler(DynamicBucketingSampler):
         return max(round(min(planned, self._max_batch_seconds or planned)), 1)
 
     def __iter__(self) -> PlanSampler:
-        before_epoch(self.plan.budget)
+        small_tensors.before_epoch(self.plan.budget.card_bytes)
         has_ended = self._loaded_is_over or (self._running is not None and self._running.is_over)
         if has_ended:
             self._loaded, self._loaded_is_over, self._passes = None, False, self._passes + 1
@@ -111,6 +111,7 @@ class PlanSampler(DynamicBucketingSampler):
         return self
 
     def __next__(self) -> CutSet:
+        small_tensors.before_step(self.plan.budget.card_bytes, self)
         # Started here, not in __iter__, so that a sampler that has not started can be pickled for a worker.
         epoch = self._running = self._running or self._started()
         given, was_over = epoch.steps, epoch.is_over

@@ -7,12 +7,12 @@ from msgspec import structs
 
 from preflight.errors import InputError, ProfileMismatch
 from preflight.memory.allocator import EXPANDABLE_SETTING, Allocator
-from preflight.memory.budget import Budget, budget_for
+from preflight.memory.budget import budget_for
 from preflight.memory.profile import Profile
 from preflight.planning.capacity import Capacity
 from preflight.planning.plan import Plan
 from preflight.probing import inventory, ranks
-from preflight.probing.allocator import busiest_gpu, keep_segments_for_small_tensors, prefer_expandable_segments
+from preflight.probing.allocator import busiest_gpu, prefer_expandable_segments
 from preflight.probing.snapshot import Snapshot
 from preflight.probing.workload import Workload
 from preflight.units import format_bytes
@@ -57,10 +57,6 @@ def capacity_here(
             "Batches are re-sized for %s: this run has %d ranks.", format_bytes(budget.usable_bytes), world_size
         )
     return capacity
-
-
-def before_epoch(budget: Budget) -> None:
-    keep_segments_for_small_tensors(budget.card_bytes)
 
 
 def _shared_allocator(plan: Plan, ranks_served: int) -> Allocator:

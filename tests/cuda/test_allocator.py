@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -176,4 +177,40 @@ def gradients_among_activations(path):
 
 def test_a_sampler_keeps_gradients_apart_from_activations(fresh, plans):
     share_apart, share_of_gpu, expandable = fresh(gradients_among_activations, plans["expandable_segments"])
-    assert share_apart > 0.9 and 0.09 < share_of_gpu <= 0.11 and expandable
+    assert share_apart > 0.9 and 0.09 < share_of_gpu < 0.12 and expandable
+
+
+def steps_that_retry(path, as_rows):
+    """In backward, each gradient lands in a hole between activations. Then one tensor needs all of their room."""
+    from preflight.probing.prober import open_meter
+
+    def block(megabytes):
+        return torch.empty(megabytes << 20, dtype=torch.uint8, device="cuda")
+
+    weights = [torch.nn.Parameter(torch.empty(3 << 18, device="cuda")) for _ in range(8)]
+    plan, held, retried = preflight.Plan.from_file(path), torch.cuda.memory_allocated(), []
+    sampler = plan.batch_sampler(preflight.scan(cuts())) if as_rows else plan.sampler(cuts())
+    with open_meter("cuda:0", MEMORY).capped():
+        for _ in zip(range(12), sampler):
+            before = torch.cuda.memory_stats()["num_alloc_retries"]
+            activations = []
+            for _ in weights:
+                activations += [block(200), block(64), block(40)]
+                activations[-2] = None
+                activations.append(block(60))
+            gradients = [torch.empty_like(weight) for weight in weights]
+            del activations
+            block(2200)
+            del gradients
+            retried.append(torch.cuda.memory_stats()["num_alloc_retries"] > before)
+    walls = torch.cuda.memory_allocated() - held
+    del sampler
+    gc.collect()
+    return retried, walls / MEMORY, torch.cuda.memory_allocated() - held
+
+
+@pytest.mark.parametrize("as_rows", [False, True])
+def test_after_a_retry_gradients_get_blocks_of_their_own(fresh, plans, as_rows):
+    retried, walls_share, left_bytes = fresh(steps_that_retry, plans["expandable_segments"], as_rows)
+    assert retried == [True] + [False] * 11
+    assert 0 < walls_share < 0.01 and left_bytes == 0
