@@ -3,7 +3,8 @@
     python -m benchmarks.gpu MANIFEST [CASE...] [--icefall DIR --bpe-model FILE] [--other-manifest FILE]
 
 Each case plans with the command, as a user would, and trains in a new process with no allocator variable set. It prints
-one line of JSON. Cases that change the GPU's size or driver need the paper GPU, and Zipformer needs --icefall.
+one line of JSON. A real GPU is capped at each case's size, so --jobs can run several on a large one; times then mean
+nothing. Cases that change the driver or have two ranks need the paper GPU, and Zipformer needs --icefall.
 """
 
 import argparse
@@ -13,8 +14,12 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import warnings
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from pathlib import Path
 
 VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
@@ -40,6 +45,7 @@ class Case:
     planning: dict = field(default_factory=dict)  # environment variables
     training: dict | None = None  # by default the same
     ranks: int = 1
+    gibibytes: int = 24
     layerdrop: float = 0.0  # with none, every step is as large as its batch allows
 
 
@@ -53,18 +59,21 @@ CASES = {
     "built-in": Case("conformer-medium", 80),
     "wav2vec2-no-mapping": replace(WAV2VEC2, steps=2000, planning=NO_MAPPING),
     "zipformer-no-mapping": replace(ZIPFORMER, planning=NO_MAPPING),
+    "wav2vec2-turned-off": replace(WAV2VEC2, planning=TURNED_OFF),
+    "zipformer-turned-off": replace(ZIPFORMER, planning=TURNED_OFF),
     "wav2vec2-layerdrop": replace(WAV2VEC2, layerdrop=0.1),
     "wav2vec2-flags": replace(WAV2VEC2, method="flags", steps=700),
     "wav2vec2-arguments": replace(WAV2VEC2, method="arguments"),
     "zipformer-flags": replace(ZIPFORMER, method="flags", steps=250),
     "wav2vec2-to-default": replace(WAV2VEC2, training=TURNED_OFF),
     "wav2vec2-to-expandable": replace(WAV2VEC2, planning=NO_MAPPING, training={}),
-    "wav2vec2-16gib": replace(WAV2VEC2, planning={"PAPER_GPU_GIB": "16"}),
-    "wav2vec2-80gib": replace(WAV2VEC2, planning={"PAPER_GPU_GIB": "80"}, steps=200),
+    "wav2vec2-16gib": replace(WAV2VEC2, gibibytes=16),
+    "wav2vec2-80gib": replace(WAV2VEC2, gibibytes=80, steps=200),
     "wav2vec2-workspace": replace(WAV2VEC2, planning={"PAPER_GPU_CONV_WORKSPACE": "1"}),
     "wav2vec2-two-ranks": replace(WAV2VEC2, planning={"PAPER_GPU_COUNT": "2"}, ranks=2, steps=100),
     "xls-r": Case("xls-r", 300),
 }
+PLANNING = defaultdict(threading.Lock)  # cases that share a plan wait for the one that makes it
 
 
 def model_of(case, given):
@@ -84,11 +93,12 @@ def manifest_of(case, given):
 
 
 def plan_path(case, given):
-    return given.work / "-".join([case.model, *map("=".join, case.planning.items()), "plan.json"])
+    return given.work / "-".join([case.model, *map("=".join, case.planning.items()), f"{case.gibibytes}.json"])
 
 
-def environment(variables):
-    return {name: value for name, value in os.environ.items() if name not in VARIABLES} | variables
+def environment(case, variables):
+    inherited = {name: value for name, value in os.environ.items() if name not in VARIABLES}
+    return inherited | {"PAPER_GPU_GIB": str(case.gibibytes)} | variables
 
 
 def make_plan(case, given):
@@ -100,19 +110,22 @@ def make_plan(case, given):
     model, tokenizer, options, flags = model_of(case, given)
     command = [sys.executable, "-m", "preflight", "scan", manifest_of(case, given), "--gpu", "0", "--model", model]
     command += ["--save-plan", plan_path(case, given), *["--world-size", str(case.ranks)] * (case.ranks > 1)]
+    command += ["--memory", f"{case.gibibytes}GiB"]
     command += [f"--option={name}={value}" for name, value in options.items()]
     command += ["--tokenizer", tokenizer] * bool(tokenizer) + ["--", *flags] * bool(flags)
-    done = subprocess.run(command, env=environment(case.planning), capture_output=True, text=True)
+    done = subprocess.run(command, env=environment(case, case.planning), capture_output=True, text=True)
+    plan_path(case, given).with_suffix(".txt").write_text(done.stdout + done.stderr)
     if done.returncode:
-        raise SystemExit(done.stderr[-3000:])
+        raise RuntimeError(done.stderr[-3000:])
 
 
 def measure(name, given):
     import preflight
 
     case = CASES[name]
-    if not plan_path(case, given).exists():
-        make_plan(case, given)
+    with PLANNING[plan_path(case, given)]:
+        if not plan_path(case, given).exists():
+            make_plan(case, given)
     plan = preflight.Plan.from_file(plan_path(case, given))
     variables = case.planning if case.training is None else case.training
     if case.method != "sampler" and plan.budget.allocator_setting:  # as the report says, and as NeMo does by itself
@@ -122,14 +135,14 @@ def measure(name, given):
     with tempfile.TemporaryFile() as errors:  # a full pipe would stop one rank, and with it the other
         ranks = [
             subprocess.Popen(
-                [*command, "--rank", str(rank)], env=environment(variables), stdout=subprocess.PIPE, stderr=errors
+                [*command, "--rank", str(rank)], env=environment(case, variables), stdout=subprocess.PIPE, stderr=errors
             )
             for rank in range(case.ranks)
         ]
         printed = [process.communicate()[0] for process in ranks]
         if any(process.returncode for process in ranks):
             errors.seek(0)
-            raise SystemExit(errors.read().decode()[-3000:])
+            raise RuntimeError(errors.read().decode()[-3000:])
     results = [json.loads(text.splitlines()[-1]) for text in printed]
     profile = plan.profile
     planned = {"confirmed": plan.confirmed, "probe_steps": profile.steps, "probe_ooms": profile.ooms}
@@ -137,6 +150,7 @@ def measure(name, given):
         "case": name,
         **planned,
         "fragmentation": profile.device.fragmentation,
+        "planned_context_mib": profile.device.context_bytes >> 20,
         **max(results, key=lambda r: r["ooms"]),
     }
 
@@ -148,6 +162,7 @@ def train(case, given):
 
     import preflight
     from benchmarks import real_training
+    from preflight.probing.prober import open_meter
 
     plan, device = preflight.Plan.from_file(plan_path(case, given)), f"cuda:{given.rank}"
     model, tokenizer, options, flags = model_of(case, given)
@@ -164,9 +179,14 @@ def train(case, given):
         sampler, result = stock_sampler(case, given, plan, trainee, device)
     epoch = [sum(cut.duration for cut in batch) for batch in sampler]
     steps = max(round(case.steps * given.share), 1)
-    run = real_training.train(trainee, real_training.epochs(sampler), device, None, steps)
+    cap = plan.budget.card_bytes if plan.budget.card_bytes < plan.profile.device.total_bytes else None
+    run = real_training.train(trainee, real_training.epochs(sampler), device, cap, steps, given.seconds)
     allocatable = plan.budget.card_bytes - plan.profile.device.context_bytes
-    return result | {"audio_per_step": round(sum(epoch) / len(epoch), 1), **run.summary(allocatable)}
+    return result | {
+        "audio_per_step": round(sum(epoch) / len(epoch), 1),
+        **run.summary(allocatable),
+        "context_mib": open_meter(device, None).describe().context_bytes >> 20,
+    }
 
 
 def stock_sampler(case, given, plan, trainee, device):
@@ -194,6 +214,16 @@ def stock_sampler(case, given, plan, trainee, device):
     return DynamicBucketingSampler(cuts, duration_bins=bins, shuffle=True, **arguments), {}
 
 
+def report(name, given):
+    """Whether the case ran. The others are still worth having if it did not."""
+    try:
+        result = measure(name, given)
+    except RuntimeError as error:
+        result = {"case": name, "error": str(error)}
+    print(json.dumps(result), flush=True)
+    return "error" not in result
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("manifest")
@@ -202,6 +232,8 @@ def main():
     parser.add_argument("--bpe-model", help="Zipformer's SentencePiece model")
     parser.add_argument("--other-manifest", help="the cuts for XLS-R")
     parser.add_argument("--share", type=float, default=1, help="of each case's training steps")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="stop each training run after this long")
+    parser.add_argument("--jobs", type=int, default=1, help="cases to run side by side")
     parser.add_argument("--work", type=Path, help="keeps the plans, for the next call")
     parser.add_argument("--train", help=argparse.SUPPRESS)
     parser.add_argument("--rank", type=int, default=0, help=argparse.SUPPRESS)
@@ -213,10 +245,10 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         given.work = (given.work or Path(scratch)).absolute()
         given.work.mkdir(parents=True, exist_ok=True)
-        for name in given.cases or [name for name in CASES if given.icefall or "zipformer" not in name]:
-            print(json.dumps(measure(name, given)), flush=True)
-    return None
+        with ThreadPoolExecutor(given.jobs) as pool:
+            names = given.cases or [name for name in CASES if given.icefall or "zipformer" not in name]
+            return not all(list(pool.map(report, names, repeat(given))))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

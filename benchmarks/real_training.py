@@ -16,6 +16,8 @@ from preflight.probing.conformer import FEATURES, SIZES, ConformerTrainer
 from preflight.probing.precision import grad_scaler
 from preflight.probing.prober import open_meter
 
+WARM_UP_STEPS = 5  # left out of the timings
+
 
 class ConformerTrainee:
     def __init__(self, name, device, tokenizer):
@@ -127,8 +129,15 @@ class Run:
     ooms: int = 0
     retried_steps: int = 0  # in which the allocator had to free its cache
     peaks: list = field(default_factory=list)
-    audio_seconds: float = 0.0
-    step_seconds: float = 0.0
+    timed: list = field(default_factory=list)  # each step's audio, time, and whether it had a retry
+
+    @property
+    def audio_seconds(self):
+        return sum(step[0] for step in self.timed)
+
+    @property
+    def step_seconds(self):
+        return sum(step[1] for step in self.timed)
 
     @property
     def peak_bytes(self):
@@ -142,7 +151,14 @@ class Run:
             "retried_steps": self.retried_steps,
             "median_fill": round(statistics.median(self.peaks or [0]) / allocatable_bytes, 3),
             "highest_fill": round(self.peak_bytes / allocatable_bytes, 3),
+            "audio_per_second": self._audio_per_second(False, True),
+            "audio_per_second_with_retry": self._audio_per_second(True),
+            "audio_per_second_without": self._audio_per_second(False),
         }
+
+    def _audio_per_second(self, *retried):
+        steps = [step for step in self.timed[WARM_UP_STEPS:] if step[2] in retried]
+        return round(sum(step[0] for step in steps) / sum(step[1] for step in steps)) if steps else None
 
 
 def epochs(sampler):
@@ -171,8 +187,7 @@ def train(model, batches, device, memory, steps, max_seconds=float("inf")):
             if meter.failed_allocations() > failures:
                 run.ooms += 1
             else:
-                run.step_seconds += time.perf_counter() - began
-                run.audio_seconds += sum(cut.duration for cut in cuts)
+                run.timed.append((sum(cut.duration for cut in cuts), time.perf_counter() - began, retries() > retried))
                 run.peaks.append(meter.peak_bytes)
             if time.monotonic() - start > max_seconds:
                 break

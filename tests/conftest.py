@@ -4,11 +4,15 @@ import pytest
 from hypothesis import HealthCheck, settings
 from places import ROOT, SHARED, SUPPORT
 
+DAY = 86_400
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and several tests start processes
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > DAY:  # the Hub's client overflows on a wait of many weeks
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(DAY)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), str(SUPPORT), os.environ.get("PYTHONPATH")]))
 
 
