@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated
 
 import numpy as np
@@ -30,7 +31,7 @@ class ProbedRange(Struct, frozen=True):
     max_tokens: Count
 
 
-class Curve(Struct, frozen=True, kw_only=True):
+class Curve(Struct, frozen=True, kw_only=True, dict=True):
     """``resident_bytes`` plus the largest of several non-negative sums of TERMS, with an upper bound beside it.
 
     The methods take numbers or arrays. Outside the probed range the fit is not trusted: a smaller shape costs what
@@ -78,21 +79,25 @@ class Curve(Struct, frozen=True, kw_only=True):
             cuts = np.minimum(cuts, cuts_under_caps(np.array(self.term_caps), seconds, tokens))
         return np.clip(cuts, 0, MAX_CUTS).astype(np.int64)
 
-    def covers(self, shape: Shape) -> bool:
-        """Whether a shape is within a quarter of what was run: in each size, and in bytes."""
+    def covers(self, shapes: Sequence[Shape]) -> bool:
+        """Whether the shapes are within a quarter of what was run: in each size, and in bytes."""
         run = np.max([(*structs.astuple(m.shape), m.peak_bytes - self.resident_bytes) for m in self.measurements], 0)
-        sizes = structs.astuple(shape)
-        return bool((np.array([*sizes, self._step_bytes(self.pieces, *sizes)]) <= 1.25 * run).all())
+        sizes = np.array([structs.astuple(shape) for shape in shapes]).T
+        return bool((1.25 * run >= np.array([*sizes, self._step_bytes(self.pieces, *sizes)]).T).all())
 
     def term_bytes(self, shape: Shape) -> dict[str, float]:
         """What each term adds to the mean, in the piece that is largest at this shape."""
         parts = np.array(self.pieces) * shape.terms
         return dict(zip(TERMS, parts[parts.sum(axis=1).argmax()].tolist()))
 
+    @cached_property
+    def _proven_columns(self) -> np.ndarray:
+        rows = [(*structs.astuple(run.shape), run.peak_bytes) for run in self.proven]
+        return np.array(rows, float).reshape(-1, 4).T.copy()
+
     def _covering_runs(self, seconds: ArrayLike, tokens: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Along a new last axis, which proven runs were at least this size; and the cuts and bytes of each."""
-        rows = [(run.shape.cuts, run.shape.seconds, run.shape.tokens, run.peak_bytes) for run in self.proven]
-        run_cuts, run_seconds, run_tokens, run_bytes = np.array(rows, float).reshape(-1, 4).T
+        run_cuts, run_seconds, run_tokens, run_bytes = self._proven_columns
         covers = (np.asarray(seconds)[..., None] <= run_seconds) & (np.asarray(tokens)[..., None] <= run_tokens)
         return covers, run_cuts, run_bytes
 

@@ -42,8 +42,11 @@ class Shape(Struct, frozen=True, order=True):
 
 def terms(cuts: ArrayLike, seconds: ArrayLike, tokens: ArrayLike) -> np.ndarray:
     """The value of each of TERMS, along a new last axis."""
-    b, t, u = np.broadcast_arrays(*(np.asarray(value, np.float64) for value in (cuts, seconds, tokens)))
-    return np.stack(_products(b, t, u, np.ones_like(b)), axis=-1)
+    b, t, u = (np.asarray(value, np.float64) for value in (cuts, seconds, tokens))
+    values = np.empty((*np.broadcast(b, t, u).shape, len(TERMS)))
+    for place, product in enumerate(_products(b, t, u, np.ones(()))):
+        values[..., place] = product
+    return values
 
 
 def _products(b: _Size, t: _Size, u: _Size, one: _Size) -> list[_Size]:

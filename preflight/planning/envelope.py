@@ -16,6 +16,7 @@ from preflight.planning.lengths import Lengths
 from preflight.planning.settings import SamplerSettings
 
 UNLIMITED = 1 << 40
+_POWERS = np.linspace(0, 1, 40)
 
 
 class Envelope:
@@ -103,16 +104,23 @@ class Envelope:
         last_step = (settings.world_size - 1) * np.minimum(batch, budget + spans.seconds).max()
         return min(float((partial + last_step) / spans.audio.sum()), 1.0)
 
+    def _cuts_of(self, seconds: np.ndarray, settings: SamplerSettings) -> np.ndarray:
+        """The size of a batch whose cuts all have this length."""
+        assert settings.max_duration is not None
+        cuts = settings.max_duration // self._weigh(seconds, settings)
+        return np.minimum(np.maximum(cuts, 1), settings.max_cuts or UNLIMITED)
+
+    def fewest_batches(self, settings: SamplerSettings) -> float:
+        """A bound that is far quicker than :meth:`mean_cuts`."""
+        return float(np.maximum(self.spans.cuts / self._cuts_of(self._shortest, settings), 1).sum())
+
     def mean_cuts(self, settings: SamplerSettings) -> np.ndarray:
         """The mean batch size of each bucket of a dynamic sampler, when cuts come in random order."""
         assert settings.max_duration is not None
         spans, budget, quadratic = self.spans, settings.max_duration, settings.quadratic_duration
-        low, high = (
-            np.clip(budget // self._weigh(seconds, settings), 1, settings.max_cuts or UNLIMITED)[:, None]
-            for seconds in (spans.seconds, self._shortest)
-        )
+        low, high = (self._cuts_of(seconds, settings)[:, None] for seconds in (spans.seconds, self._shortest))
         # A batch outgrows n cuts when all n are short enough that one more would fit.
-        sizes = np.minimum(low - 1 + np.round((high - low + 1) ** np.linspace(0, 1, 40)), high)
+        sizes = np.minimum(low - 1 + np.round((high - low + 1) ** _POWERS), high)
         longest = budget / (sizes + 1)
         if quadratic is not None:
             longest = (np.sqrt(1 + 4 * longest / quadratic) - 1) * quadratic / 2

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -54,9 +54,10 @@ class Lengths:
         size = len(self.edges) * len(self.grid_tokens)
         cuts, audio, tokens = np.zeros(size), np.zeros(size), np.zeros(size, corpus.tokens.dtype)
         token_class = np.searchsorted(self.grid_tokens, np.arange(most + 1))
+        cell_of = _quick_search(self.edges)
         for rows, weight in _weighted_slices(corpus):
             seconds, counts = corpus.seconds[rows][kept[rows]], corpus.tokens[rows][kept[rows]]
-            cell = np.searchsorted(self.edges, seconds) * len(self.grid_tokens) + token_class[counts]
+            cell = cell_of(seconds) * len(self.grid_tokens) + token_class[counts]
             cuts += weight * np.bincount(cell, minlength=size)
             audio += weight * np.bincount(cell, seconds, minlength=size)
             np.maximum.at(tokens, cell, counts)
@@ -104,6 +105,27 @@ class Lengths:
         levels = ((np.arange(32) + 0.5) / 32) ** (1 / np.maximum(cuts, 1)[:, None])
         places = np.minimum(first[:, None] + levels * (stop - first)[:, None], stop[:, None] - 1)
         return self.ordered[places.astype(np.int64)].mean(axis=1)
+
+
+def _quick_search(edges: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """``edges.searchsorted`` for values above 0 and up to the last edge, several times as fast on unsorted ones.
+
+    A float's leading bits rise with it, so a table by those gives the answer, unless an edge has the same bits.
+    """
+
+    def leading_bits(values: np.ndarray) -> np.ndarray:
+        return values.view(np.int64) >> 40
+
+    lowest, highest = leading_bits(edges[[0, -1]])
+    table = leading_bits(edges).searchsorted(np.arange(lowest, highest + 1))
+
+    def search(values: np.ndarray) -> np.ndarray:
+        cells = table.take(leading_bits(values) - lowest, mode="clip")
+        later = np.flatnonzero(values > edges[cells])
+        cells[later] = edges.searchsorted(values[later])
+        return cells
+
+    return search
 
 
 def _spread(ordered: np.ndarray, count: int) -> list[float]:

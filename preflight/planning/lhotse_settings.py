@@ -164,8 +164,11 @@ def _best(
             if drop_last and not (duration := _losing_little(envelope, settings, duration)):
                 continue
             settings = structs.replace(settings, max_duration=duration)
-            batches = _batches(envelope, settings).sum()
-            if batches < 0.99 * fewest:  # simpler settings come first, and keep a near tie
+            to_beat = 0.99 * fewest  # simpler settings come first, and keep a near tie
+            if (
+                envelope.fewest_batches(settings) < to_beat
+                and (batches := _batches(envelope, settings).sum()) < to_beat
+            ):
                 best, fewest = (envelope, settings), batches
     return None if best is None else _level(*best, capacity, keep)
 

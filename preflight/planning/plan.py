@@ -134,7 +134,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def extrapolates(self) -> bool:
         """Whether a batch can be larger than any that was run."""
-        return not self.confirmed and not all(map(self.profile.train.covers, self.corners))
+        return not self.confirmed and not self.profile.train.covers(self.corners)
 
     def sampler(
         self,

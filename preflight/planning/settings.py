@@ -1,6 +1,7 @@
 """The arguments of a stock lhotse sampler that decide which batches it can emit."""
 
 import math
+import operator
 from typing import Literal
 
 from msgspec import Struct
@@ -45,7 +46,7 @@ class SamplerSettings(Struct, frozen=True, kw_only=True):
             if value is not None and not 0 < value < math.inf:
                 raise InputError(f"{name} is {value}, expected a number above 0.")
         bins = self.duration_bins
-        if bins is not None and not all(a <= b for a, b in zip((0.0, *bins), bins)):
+        if bins is not None and not all(map(operator.le, (0.0, *bins), bins)):
             raise InputError(f"duration_bins are {list(bins)}, expected rising seconds.")
         if self.sampler == "bucketing" and bins is None and self.num_buckets < 2:
             raise InputError(f"num_buckets is {self.num_buckets}, and lhotse needs at least 2.")

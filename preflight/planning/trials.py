@@ -58,8 +58,11 @@ def runs_for(
         # The longest takes in all that it can. More tokens often cost nothing, and cover the advice that follows.
         wordiest = [1, waiting[0, 1], sizes[sizes[:, 1] <= waiting[0, 1], 2].max()]
         others = np.maximum(np.vstack([waiting, wordiest]), waiting[0])
-        joined = np.maximum.accumulate(np.vstack([waiting[0], others[_fit(others, capacity)]]))
-        cuts, seconds, tokens = largest = joined[max(int(np.count_nonzero(_fit(joined, capacity))) - 1, 0)]
+        most_cuts = capacity.by_memory(waiting[0, 1], others[:, 2])
+        fits = others[:, 0] <= most_cuts
+        joined = np.maximum.accumulate(np.vstack([waiting[0], others[fits]]))
+        together = np.count_nonzero(joined[1:, 0] <= np.minimum.accumulate(most_cuts[fits]))
+        cuts, seconds, tokens = largest = joined[together]
         runs.append(Shape(int(cuts), float(seconds), int(tokens)))
         waiting = waiting[~(waiting <= largest).all(axis=1)]
     return runs
@@ -67,7 +70,3 @@ def runs_for(
 
 def _columns(shapes: Iterable[Shape]) -> np.ndarray:
     return np.array([(shape.cuts, shape.seconds, shape.tokens) for shape in shapes], float).reshape(-1, 3)
-
-
-def _fit(sizes: np.ndarray, capacity: Capacity) -> np.ndarray:
-    return sizes[:, 0] <= capacity.by_memory(sizes[:, 1], sizes[:, 2])
