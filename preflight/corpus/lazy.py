@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, count, takewhile
-from typing import TYPE_CHECKING
+from itertools import accumulate, chain, count, takewhile
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 import numpy as np
@@ -19,15 +19,17 @@ from preflight.corpus import cutsets, lhotse_internals
 from preflight.corpus.columns import Chunk, to_chunk
 from preflight.corpus.decoding import parse_line
 from preflight.corpus.lhotse_internals import Branch, Stage
-from preflight.corpus.lines import BadLine, LineFile
+from preflight.corpus.lines import BadLine, Block, LineFile
 from preflight.corpus.manifests import Place, manifest_tasks, record_tasks
 from preflight.corpus.tokenizers import Tokenizer
-from preflight.corpus.workers import Task
+from preflight.corpus.workers import PARALLEL_BYTES, Task, run_in_order
 
 if TYPE_CHECKING:
     from lhotse.cut import Cut
 
 SIGNED_FILES, SIGNED_CUTS = 4, 200
+
+Value = TypeVar("Value")
 
 # Filters are closures, which cannot be pickled; forked workers inherit them here.
 _stages: dict[int, tuple[Stage, ...]] = {}
@@ -92,7 +94,29 @@ class LazyCuts:
             elif not branch.stages:
                 yield from manifest_tasks(branch.origin)
             else:
-                yield from _block_tasks(branch.origin, key)
+                yield from _block_tasks(branch.origin, partial(_filter_block, key))
+
+
+def map_blocks(branches: list[Branch], function: Callable[[list[Cut]], Value]) -> Iterator[Value]:
+    """``function`` of the cuts that come of each block of the branches' files, in order. It may run in forks."""
+    keys, paths = [next(_keys) for _ in branches], [str(branch.origin) for branch in branches]
+    for key, branch in zip(keys, branches):
+        _stages[key] = (*branch.stages, lambda cuts: iter([function(list(cuts))]))
+    tasks = chain.from_iterable(_block_tasks(path, partial(_map_block, key)) for key, path in zip(keys, paths))
+    results, lines = run_in_order(tasks, Tokenizer(), None, sum(map(os.path.getsize, paths)) > PARALLEL_BYTES), 0
+    try:
+        for place, future in results:
+            lines = 0 if place.starts_file else lines
+            try:
+                value, added = future.result()
+            except BadLine as fault:
+                raise fault.located(place.name, lines) from None
+            lines += added
+            yield value
+    finally:
+        results.close()
+        for key in keys:
+            del _stages[key]
 
 
 def signature_of(source: object) -> object:
@@ -147,25 +171,30 @@ def _through(key: int, items: Iterator[Cut]) -> Iterator[Cut]:
     return items
 
 
-def _block_tasks(path: str, key: int) -> Iterator[Task]:
+def _block_tasks(path: str, read: Callable[[Block, Tokenizer], object]) -> Iterator[Task]:
     with LineFile(path) as file:
         position = 0
         try:
             for number, block in enumerate(file):
                 place = Place(path, number == 0, file.position - position)
-                yield Task(partial(_filter_block, key), block, place, needs_fork=True)
+                yield Task(read, block, place, needs_fork=True)
                 position = file.position
         except BadLine as fault:
             raise fault.located(path) from None
 
 
-def _filter_block(key: int, block: bytes | memoryview, tokenizer: Tokenizer) -> list[Chunk]:
+def _filter_block(key: int, block: Block, tokenizer: Tokenizer) -> list[Chunk]:
     lines = bytes(block).splitlines()
     with _quietly():
-        items = (_deserialize(line, number) for number, line in enumerate(lines, 1))
-        chunk = to_chunk(list(cutsets.records(_through(key, items))), tokenizer)
+        chunk = to_chunk(list(cutsets.records(_through(key, map(_deserialize, lines, count(1))))), tokenizer)
     chunk.lines = len(lines)
     return [chunk]
+
+
+def _map_block(key: int, block: Block, tokenizer: Tokenizer) -> tuple[object, int]:
+    lines = bytes(block).splitlines()
+    with _quietly():
+        return next(_through(key, map(_deserialize, lines, count(1)))), len(lines)
 
 
 def _deserialize(line: bytes, number: int) -> Cut:

@@ -20,12 +20,10 @@ from preflight.corpus.lines import BadLine
 from preflight.corpus.records import Features
 from preflight.corpus.sources import Scannable, open_inputs, tasks_of
 from preflight.corpus.tokenizers import Tokenizer, TokenizerLike, as_tokenizer
-from preflight.corpus.workers import Task, run_in_order
+from preflight.corpus.workers import PARALLEL_BYTES, Task, run_in_order
 from preflight.errors import InputError
 from preflight.progress import ProgressBar
 from preflight.units import MiB
-
-PARALLEL_BYTES = 3 * MiB  # below this, starting workers costs more than they save
 
 
 class HasTokenizer(Protocol):

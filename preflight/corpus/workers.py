@@ -23,7 +23,9 @@ from typing import Any, NamedTuple
 from preflight.corpus.lines import BLOCK_BYTES
 from preflight.corpus.tokens import Tokenizer
 from preflight.errors import PreflightError
+from preflight.units import MiB
 
+PARALLEL_BYTES = 3 * MiB  # below this, starting workers costs more than they save
 MAX_LOCAL_WORKERS = 16
 EXECUTOR_WINDOW = 64
 

@@ -158,10 +158,13 @@ def test_a_dataset_that_looks_labels_up_by_id_gets_no_new_ids(cuts):
     assert ids_of(prepared(bucketing(cuts), Model(), ById())) == sorted(texts)
 
 
-@pytest.mark.parametrize("mapped", [False, True])
-def test_the_pool_holds_a_stand_in_for_every_cut_and_few_cuts(folder, mapped):
+@pytest.mark.parametrize(("mapped", "in_workers"), [(False, False), (True, False), (True, True)])
+def test_the_pool_holds_a_stand_in_for_every_cut_and_few_cuts(folder, monkeypatch, mapped, in_workers):
     import pickle
 
+    if in_workers:
+        monkeypatch.setattr("preflight.corpus.lazy.PARALLEL_BYTES", 0)
+        monkeypatch.setattr("preflight.corpus.lines.BLOCK_BYTES", 20_000)
     generator, template = np.random.default_rng(0), loops.cuts(folder, 1)[0]
     made = [
         template.truncate(duration=seconds).with_id(str(n)) for n, seconds in enumerate(generator.uniform(1, 1.1, 900))
@@ -185,3 +188,15 @@ def test_what_cannot_be_planned_says_what_to_pass(cuts):
         preflight.prepare(DataLoader(CutDataset(), sampler=bucketing(cuts)), print)
     with pytest.raises(preflight.InputError, match="for map-style datasets"):
         prepared(bucketing(cuts), Model(), seconds=len)
+
+
+def test_a_step_that_trims_its_batches_is_refused(cuts):
+    def filter_uneven_sized_batch(batch):
+        return batch
+
+    def compute_loss(batch):
+        return filter_uneven_sized_batch(batch)
+
+    loader = DataLoader(CutDataset(), batch_size=None, sampler=bucketing(cuts))
+    with pytest.raises(preflight.InputError, match="would drop cuts"):
+        preflight.prepare(loader, lambda batch: compute_loss(batch))

@@ -18,7 +18,7 @@ from preflight.corpus import cutsets, lhotse_internals
 from preflight.corpus.columns import Chunk, to_chunk
 from preflight.corpus.corpus import Corpus
 from preflight.corpus.formats.measured import Measured
-from preflight.corpus.lazy import AnyOrder
+from preflight.corpus.lazy import AnyOrder, map_blocks
 from preflight.corpus.lhotse_internals import Branch
 from preflight.corpus.lines import LineFile
 from preflight.corpus.scanner import scan
@@ -34,8 +34,11 @@ STEP = math.log(1.005)  # cuts with equal tokens, and lengths this close, share 
 CHUNK_CUTS = 512
 ENDLESS_CUTS = 100_000
 MOST_POOL_BYTES = 1 * GiB  # reached only by cuts that carry their audio, as from Shar or tar files
+LIGHT_CUT_BYTES = 8_000  # a larger one may have been given its audio by a map
 
 Keeps = Callable[[Corpus], np.ndarray]
+Entries = dict[tuple[int, int], tuple[float, bytes]]  # by step and tokens: a score, and the cut
+_NOTHING = -math.inf, b""
 
 
 def _steps(seconds: np.ndarray) -> np.ndarray:
@@ -49,18 +52,28 @@ class CutPool:
     Few of them are ever used, so each stays a line of its manifest, or pickled, until it is asked for.
     """
 
-    _cuts: dict[tuple[int, int], tuple[float, bytes]] = field(default_factory=dict)
+    _cuts: Entries = field(default_factory=dict)
     stored_bytes: int = 0
 
-    def offer(self, sizes: Corpus, rows: np.ndarray, packed: Callable[[int], bytes]) -> None:
+    def offer(self, sizes: Corpus, rows: np.ndarray, packed: Callable[[int], bytes]) -> Entries:
+        """Returns those that it took."""
         seconds = sizes.seconds[rows]
+        taken: dict[tuple[int, int], tuple[float, int]] = {}
         columns = (rows, seconds, _steps(seconds), sizes.tokens[rows])
         for row, length, step, tokens in zip(*(column.tolist() for column in columns)):
             for key, score in (((step, tokens), length), ((step, -1), -length)):
-                best, stored = self._cuts.get(key, (-math.inf, b""))
-                if score > best:
-                    self._cuts[key] = score, packed(row)
-                    self.stored_bytes += len(self._cuts[key][1]) - len(stored)
+                if score > (taken.get(key) or self._cuts.get(key) or _NOTHING)[0]:
+                    taken[key] = score, row
+        entries = {key: (score, packed(row)) for key, (score, row) in taken.items()}
+        self.merge(entries)
+        return entries
+
+    def merge(self, entries: Entries) -> None:
+        for key, entry in entries.items():
+            best, stored = self._cuts.get(key, _NOTHING)
+            if entry[0] > best:
+                self._cuts[key] = entry
+                self.stored_bytes += len(entry[1]) - len(stored)
 
     def stored(self, seconds: float, tokens: int, shortest: bool = False) -> bytes | None:
         """A pickled cut with these tokens that is as long or a hair longer; or any that is a hair shorter."""
@@ -74,16 +87,18 @@ def scan_cuts(source: AnyOrder, tokenizer: Tokenizer, keeps: Keeps, progress: bo
     pool = CutPool()
     branches = _branches(source)
 
-    def offer(cuts: list[Cut]) -> Chunk:
+    def offer(cuts: list[Cut]) -> tuple[Chunk, Entries]:
         is_counted = isinstance(tokenizer, Counter)
         chunk = to_chunk(list(cutsets.records(cuts)), Tokenizer() if is_counted else tokenizer)
         if isinstance(tokenizer, Counter):
             chunk = with_counts(chunk, list(map(tokenizer, cuts)))
+        if not cuts:
+            return chunk, {}
         sizes = scan(Measured("CutSet", [chunk]), tokenizer=tokenizer, progress=False)
-        pool.offer(sizes, np.flatnonzero(keeps(sizes)), lambda row: pickle.dumps(cuts[row]))
-        return chunk
+        return chunk, pool.offer(sizes, np.flatnonzero(keeps(sizes)), lambda row: pickle.dumps(cuts[row]))
 
-    if not isinstance(tokenizer, Counter) and all(isinstance(b.origin, str) and not b.maps for b in branches):
+    are_files = all(isinstance(branch.origin, str) for branch in branches)
+    if are_files and not isinstance(tokenizer, Counter) and not any(branch.maps for branch in branches):
         corpus = scan(source, tokenizer=tokenizer, progress=progress)
         rows = _champions(corpus, keeps(corpus))
         names = dict(zip(rows.tolist(), corpus.ids.take(rows)))
@@ -92,7 +107,12 @@ def scan_cuts(source: AnyOrder, tokenizer: Tokenizer, keeps: Keeps, progress: bo
             pool.offer(corpus, rows, lambda row: lines[names[row]])
             return corpus, pool
 
-    def chunks() -> Iterator[Chunk]:
+    def on_all_cores() -> Iterator[Chunk]:
+        for chunk, entries in map_blocks(branches, offer):
+            pool.merge(entries)
+            yield chunk
+
+    def up_to_the_limits() -> Iterator[Chunk]:
         for number, branch in enumerate(branches, 1):
             most_cuts, count = ENDLESS_CUTS if lhotse_internals.never_ends(branch.origin) else math.inf, 0
             for cuts in _in_chunks(branch.cuts()):
@@ -100,9 +120,12 @@ def scan_cuts(source: AnyOrder, tokenizer: Tokenizer, keeps: Keeps, progress: bo
                     measured.is_sample = True
                     break
                 count += len(cuts)
-                yield offer(cuts)
+                yield offer(cuts)[0]
 
-    measured = Measured("CutSet", chunks(), any(branch.repeats for branch in branches))
+    are_light = are_files and all(len(pickle.dumps(cut)) < LIGHT_CUT_BYTES for cut in first_cuts(source))
+    measured = Measured(
+        "CutSet", on_all_cores() if are_light else up_to_the_limits(), any(branch.repeats for branch in branches)
+    )
     return scan(measured, tokenizer=tokenizer, progress=progress), pool
 
 

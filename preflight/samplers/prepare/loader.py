@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -32,6 +33,8 @@ from preflight.samplers.prepare.standby import BesideTraining, Watched
 from preflight.units import format_bytes, parse_bytes
 
 logger = logging.getLogger("preflight")
+
+TRIMMING = "filter_uneven_sized_batch"  # of icefall's recipes
 
 Loader = TypeVar("Loader", bound=DataLoader)
 
@@ -93,6 +96,7 @@ def prepare(
         require_plannable(loader)
         if not callable(step):
             raise InputError(f"step is a {type(step).__name__}, expected a function of one batch.")
+        _require_whole_batches(step)
         Workload(step, limits=limits, state=state, accumulation_steps=accumulation_steps)  # checks them before the scan
         if memory is not None:
             parse_bytes(memory)
@@ -136,6 +140,15 @@ def prepare(
         _announce(result, training, progress)
     planned.plan = result
     return planned
+
+
+def _require_whole_batches(step: Callable[..., object]) -> None:
+    functions = (value for value in reach.reachable([step], 4) if isinstance(value, FunctionType))
+    if any(function.__name__ == TRIMMING for function in functions):
+        raise InputError(
+            f"The step calls {TRIMMING}, which would drop cuts from the planned batches. Remove that call: "
+            "every planned batch fits."
+        )
 
 
 def _device_of(state: Sequence[object]) -> torch.device:
