@@ -113,13 +113,13 @@ def cached(folder, count, shape="heavy", style="plain", seed=0, quantiles=None):
     return path
 
 
-def cached_table(folder, count, style):
-    """The clips of the ``read`` corpus. For CSV, every tenth text has a comma and a quote."""
-    path = Path(folder) / f"{style}-{count}" / ("train.tsv" if style == "voice" else f"train.{style}")
+def cached_table(folder, count, style, shape="read", seed=0):
+    """The clips of a generated corpus. For CSV, every tenth text has a comma and a quote."""
+    path = Path(folder) / f"{shape}-{style}-{count}-{seed}" / ("train.tsv" if style == "voice" else f"train.{style}")
     if path.exists():
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
-    with igzip.open(cached(folder, count, "read")) as manifest, ExitStack() as stack:
+    with igzip.open(cached(folder, count, shape, seed=seed)) as manifest, ExitStack() as stack:
         file = stack.enter_context(path.with_suffix(".part").open("w", encoding="utf-8", newline=""))
         table = csv.writer(file, delimiter="," if style == "csv" else "\t")
         if style == "voice":
