@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from preflight.memory.profile import Profile as Profile
     from preflight.memory.shape import Shape as Shape
     from preflight.models import load_workload as load_workload
+    from preflight.planning.faults import is_inconsistent as is_inconsistent
     from preflight.planning.faults import reaches_past_source as reaches_past_source
     from preflight.planning.plan import Plan as Plan
     from preflight.planning.planner import plan as plan
@@ -44,7 +45,7 @@ _NAMES = {
     "memory.profile": "Profile",
     "memory.shape": "Shape",
     "models": "load_workload",
-    "planning.faults": "reaches_past_source",
+    "planning.faults": "is_inconsistent reaches_past_source",
     "planning.plan": "Plan",
     "planning.planner": "plan",
     "planning.settings": "SamplerSettings",

@@ -1,6 +1,7 @@
 """Cut records to numpy columns, a block at a time."""
 
 import struct
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, repeat
@@ -24,7 +25,7 @@ COLUMN_TYPES = {
     "tokens": np.int32,
     "repeats": np.uint16,
     "words": np.uint16,
-    "flags": np.uint8,
+    "flags": np.uint16,
     "largest_label": np.int32,
 }
 
@@ -121,32 +122,35 @@ def clip_chunk(
 
 def to_chunk(cuts: list[Cut], tokenizer: Tokenizer) -> Chunk:
     """``cuts`` must be flattened."""
-    return batches_to_chunk([cuts], tokenizer)
-
-
-def batches_to_chunk(batches: Iterable[list[Cut]], tokenizer: Tokenizer) -> Chunk:
-    ids: list[str] = []
-    texts: list[str] = []
-    seconds: list[float] = []
-    formats: list[Format] = []
-    faults = bytearray()
-    for cuts in batches:
-        faults.extend([mix_faults(cut) if cut.tracks else plain_faults(cut) for cut in cuts])
-        ids += [cut.id for cut in cuts]
-        seconds += [cut.duration for cut in cuts]
-        try:
-            texts += [only.text or "" for cut in cuts for (only,) in [cut.supervisions]]
-        except ValueError:
-            texts += [" ".join([s.text for s in cut.supervisions if s.text]) for cut in cuts]
-        own = [
-            (one.num_features, one.frame_shift, one.sampling_rate or cut.recording.sampling_rate, one.padding_frames)
-            for cut in cuts
-            for one in [cut.features]
-        ]
-        formats += own[:1] * len(own) if own and own.count(own[0]) == len(own) else own
-    chunk = clip_chunk(ids, seconds, texts, formats, tokenizer)
-    chunk.set_columns(flags=chunk.columns["flags"] & Flag.UNKNOWN_PIECES | np.frombuffer(faults, np.uint8))
+    faults = array("H", [mix_faults(cut) if cut.tracks else plain_faults(cut) for cut in cuts])
+    try:
+        texts = [only.text or "" for cut in cuts for (only,) in [cut.supervisions]]
+    except ValueError:
+        texts = [" ".join([s.text for s in cut.supervisions if s.text]) for cut in cuts]
+    formats = _formats_of(cuts) if cuts else []
+    chunk = clip_chunk([cut.id for cut in cuts], [cut.duration for cut in cuts], texts, formats, tokenizer)
+    chunk.set_columns(flags=chunk.columns["flags"] & int(Flag.UNKNOWN_PIECES) | np.frombuffer(faults, np.uint16))
     return chunk
+
+
+def _format_of(cut: Cut) -> Format:
+    one = cut.features
+    return one.num_features, one.frame_shift, one.sampling_rate or cut.recording.sampling_rate, one.padding_frames
+
+
+def _formats_of(cuts: list[Cut]) -> list[Format]:
+    """Comparing with the first is much quicker than making a tuple for each cut."""
+    size, shift, rate, padding = usual = _format_of(cuts[0])
+    return [
+        usual
+        if one.num_features == size
+        and one.frame_shift == shift
+        and (one.sampling_rate or cut.recording.sampling_rate) == rate
+        and one.padding_frames is padding
+        else _format_of(cut)
+        for cut in cuts
+        for one in [cut.features]
+    ]
 
 
 def _floats(values: Sequence[float] | np.ndarray) -> np.ndarray:

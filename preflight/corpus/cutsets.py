@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from operator import attrgetter
+from typing import TYPE_CHECKING, cast
 
 from preflight.corpus import lhotse_internals
 from preflight.corpus.lhotse_internals import require_finite as require_finite
-from preflight.corpus.records import Cut, Matrix, Recording, Supervision, Track
+from preflight.corpus.records import Cut, CutType, Matrix, Recording, Supervision, Track
 from preflight.errors import InputError
 
 if TYPE_CHECKING:
     import lhotse
+
+_matrix_fields = attrgetter(*(name for name in Matrix.__struct_fields__ if name != "padding_frames"))
+_recording_fields = attrgetter(*Recording.__struct_fields__)
 
 
 def is_cut(item: object) -> bool:
@@ -37,14 +41,19 @@ def _record(cut: lhotse.MonoCut) -> Cut:
     seconds, kind = math.nan if cut.duration is None else cut.duration, type(cut).__name__
     if isinstance(seconds, str):
         raise InputError(f'CutSet (cut "{cut.id}"): duration is {seconds!r}, expected seconds as a number.')
-    supervisions = tuple([Supervision(s.start, s.duration, s.text) for s in cut.supervisions])
-    record = Cut(str(cut.id), duration=seconds, supervisions=supervisions)
+    supervisions = tuple(
+        [
+            Supervision(s.start, s.duration, s.text, recording_id=s.recording_id, channel=s.channel)
+            for s in cut.supervisions
+        ]
+    )
+    record = Cut(str(cut.id), duration=seconds, supervisions=supervisions, type=cast(CutType, kind))
     if kind not in ("MixedCut", "PaddingCut"):  # the usual cut, without lhotse's slow properties
-        record.start = cut.start
-        if one := cut.features:
-            record.features = Matrix(one.num_features, one.frame_shift, one.sampling_rate, one.start, one.num_frames)
-        if recording := cut.recording:
-            record.recording = Recording(recording.sampling_rate, recording.duration)
+        record.start, record.channel = cut.start, cut.channel
+        if cut.features:
+            record.features = Matrix(*_matrix_fields(cut.features))
+        if cut.recording:
+            record.recording = Recording(*_recording_fields(cut.recording))
         return record
     rate = cut.sampling_rate if cut.has_features or cut.has_recording else 0
     record.recording = Recording(rate)
@@ -52,7 +61,7 @@ def _record(cut: lhotse.MonoCut) -> Cut:
         frames = cut.num_frames if kind == "PaddingCut" else None
         record.features = Matrix(cut.num_features or 0, cut.frame_shift or 0.0, rate, padding_frames=frames)
     if kind == "MixedCut":
-        record.tracks = tuple([Track(_record(t.cut), t.type, mute=getattr(t, "mute", False)) for t in cut.tracks])
+        record.tracks = tuple([Track(_record(t.cut), t.type, t.offset, getattr(t, "mute", False)) for t in cut.tracks])
     return record
 
 

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from preflight.corpus.lines import NOT_UTF8, BadLine, Block, LineFile, decode_text
-from preflight.corpus.records import NO_DURATION, PLAIN_TYPES, Cut, Supervision, flatten
+from preflight.corpus.records import NO_DURATION, Cut, Supervision, flatten
 
 if TYPE_CHECKING:
     import yaml
@@ -53,7 +53,7 @@ def decode_lines(block: Block, refusals: Refusals) -> tuple[list[Cut], int]:
 def _flat_cuts(refusals: Refusals, block: Block) -> list[Cut]:
     cuts = _DECODER.decode_lines(block)
     for cut in cuts:
-        if cut.type not in PLAIN_TYPES or cut.duration is NO_DURATION:
+        if cut.type != "MonoCut" or cut.duration is NO_DURATION:
             flatten(cut, cut.type)
             if cut.type == "PaddingCut":
                 refusals.add("a PaddingCut at the top level of JSON lines")

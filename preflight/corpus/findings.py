@@ -35,6 +35,7 @@ FLAG_KINDS = {
     "no_text": Flag.NO_TEXT | Flag.NULL_TEXT,
     "short_supervision": Flag.SHORT_SUPERVISION,
     "past_source": Flag.PAST_SOURCE,
+    "inconsistent": Flag.INCONSISTENT,
 }
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from io import BufferedReader
@@ -22,7 +21,6 @@ MAX_LINE_BYTES = 64 * MiB
 MAX_DOCUMENT_BYTES = 2 * GiB  # a JSON array or YAML list is read whole
 STDIN = "-"
 NOT_UTF8 = "not valid UTF-8. Save the manifest as UTF-8."
-_LINE_END = re.compile(rb"\n")
 
 Block = bytes | memoryview
 
@@ -113,15 +111,6 @@ def decode_text(data: Block | bytearray) -> str:
         return str(data, "utf-8")
     except UnicodeDecodeError as error:
         raise BadLine(bytes(data[: error.start]).count(b"\n") + 1, NOT_UTF8) from None
-
-
-def parts_of(block: Block, size: int) -> Iterator[memoryview]:
-    """Whole lines, a little over ``size`` bytes at a time."""
-    view, start = memoryview(block), 0
-    while start < len(view):
-        stop = found.end() if (found := _LINE_END.search(view, start + size)) else len(view)
-        yield view[start:stop]
-        start = stop
 
 
 def filled_lines(block: Block) -> list[int]:

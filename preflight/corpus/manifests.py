@@ -9,16 +9,15 @@ from pathlib import PurePath
 from typing import NoReturn, TypeVar
 
 from preflight.corpus import decoding
-from preflight.corpus.columns import Chunk, batches_to_chunk, is_valid, to_chunk
+from preflight.corpus.columns import Chunk, is_valid, to_chunk
 from preflight.corpus.inputs import Input
-from preflight.corpus.lines import BadLine, Block, LineFile, parts_of
+from preflight.corpus.lines import BadLine, Block, LineFile
 from preflight.corpus.records import Cut
 from preflight.corpus.tokens import Tokenizer
 from preflight.corpus.workers import Task
 from preflight.units import MiB
 
 RECORDS_PER_CHUNK = 4096
-DECODED_BYTES = 1 << 16  # at a time, so that their records stay in the processor's cache
 WHOLE_FILE_BYTES = 32 * MiB  # a larger shard is split into blocks instead
 
 Item = TypeVar("Item")
@@ -100,19 +99,9 @@ def record_tasks(name: str, cuts: Iterable[Cut]) -> Iterator[Task]:
 
 
 def _decode_block(known: frozenset[str], block: Block, tokenizer: Tokenizer) -> list[Chunk]:
-    refusals, lines = set(known), 0
-
-    def batches() -> Iterator[list[Cut]]:
-        nonlocal lines
-        for part in parts_of(block, DECODED_BYTES):
-            try:
-                cuts, count = decoding.decode_lines(part, refusals)
-            except BadLine as fault:
-                raise BadLine(lines + fault.line, fault.cause, fault.cut_id) from None
-            lines += count
-            yield cuts
-
-    chunk = batches_to_chunk(batches(), tokenizer).of_block(block, lines)
+    refusals = set(known)
+    cuts, lines = decoding.decode_lines(block, refusals)
+    chunk = to_chunk(cuts, tokenizer).of_block(block, lines)
     chunk.refusals = refusals
     return [chunk]
 

@@ -1,18 +1,17 @@
 """The fields of a lhotse cut that decide its shape, and lhotse's rules for deriving the rest.
 
-``Raw`` fields are named only so that a key which lhotse would refuse stands out.
+``Raw`` fields are named only so that a key which lhotse would refuse stands out. ``Any`` fields are only compared.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Annotated, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 from msgspec import UNSET, Meta, Raw, Struct
 
 CutType = Literal["MonoCut", "Cut", "MultiCut", "MixedCut", "PaddingCut"]
-PLAIN_TYPES = frozenset({"MonoCut", "Cut", "MultiCut"})
 
 Size = Annotated[int, Meta(ge=0, le=2**40)]
 
@@ -25,8 +24,8 @@ class Supervision(Struct, gc=False, forbid_unknown_fields=True):
     duration: float
     text: str | None = None
     id: Raw = _SKIPPED
-    recording_id: Raw = _SKIPPED
-    channel: Raw = _SKIPPED
+    recording_id: Any = None
+    channel: Any = 0
     language: Raw = _SKIPPED
     speaker: Raw = _SKIPPED
     gender: Raw = _SKIPPED
@@ -37,6 +36,9 @@ class Supervision(Struct, gc=False, forbid_unknown_fields=True):
 class Recording(Struct, gc=False, frozen=True):
     sampling_rate: Size
     duration: float = math.inf
+    id: Any = None  # None where this only gives a rate
+    num_samples: float = math.nan
+    channel_ids: list[Any] | None = None
 
 
 class Matrix(Struct, gc=False, frozen=True):
@@ -47,6 +49,9 @@ class Matrix(Struct, gc=False, frozen=True):
     sampling_rate: Size
     start: float = 0.0
     num_frames: Size | None = None
+    duration: float | None = None  # None where this only gives sizes
+    recording_id: Any = None
+    channels: Any = None
     padding_frames: Size | None = None  # a PaddingCut's frame count is stored, not derived
 
 
@@ -74,7 +79,7 @@ class Cut(Struct, gc=False, forbid_unknown_fields=True):
     id: str
     start: float = 0.0
     duration: float = NO_DURATION
-    channel: Raw = _SKIPPED
+    channel: Any = 0
     supervisions: tuple[Supervision, ...] = ()
     features: Matrix = NO_FEATURES
     recording: Recording = NO_RECORDING
@@ -94,6 +99,7 @@ class Cut(Struct, gc=False, forbid_unknown_fields=True):
 
 def flatten(cut: Cut, kind: CutType | None) -> None:
     """Give a cut of any type the duration, supervisions and features that lhotse derives for it."""
+    cut.type = kind
     if kind == "MixedCut":
         _flatten_mix(cut)
     elif kind is None:

@@ -24,7 +24,7 @@ from preflight.planning.input_format import stored_features
 if TYPE_CHECKING:
     from lhotse.cut import Cut
 
-_ASR = Flag.PAST_SOURCE | Flag.STICKS_OUT | Flag.NO_SUPERVISION | Flag.NULL_TEXT
+_ASR = Flag.PAST_SOURCE | Flag.STICKS_OUT | Flag.NO_SUPERVISION | Flag.NULL_TEXT | Flag.INCONSISTENT
 REFUSED_FLAGS: dict[Supervisions, int] = {
     "any": int(Flag.PAST_SOURCE),
     "inside": _ASR,
@@ -33,13 +33,14 @@ REFUSED_FLAGS: dict[Supervisions, int] = {
 }
 FLAG_FAULTS = {
     "past_source": int(Flag.PAST_SOURCE),
+    "inconsistent": int(Flag.INCONSISTENT),
     "no_supervision": int(Flag.NO_SUPERVISION),
     "no_text": Flag.NO_TEXT | Flag.NULL_TEXT,
     "supervision_outside_cut": int(Flag.STICKS_OUT),
     "several_supervisions": int(Flag.SEVERAL_SUPERVISIONS),
     "short_supervision": int(Flag.SHORT_SUPERVISION),
 }
-NORMAL_SHARE = 0.5  # with short supervisions in this many of its cuts, a corpus was made for a model that takes them
+NORMAL_SHARE = 0.5  # a corpus with a fault in this many of its cuts was made for a loader and model that take it
 
 
 class Traits(NamedTuple):
@@ -119,12 +120,14 @@ class Refusals(Struct, frozen=True, kw_only=True):
 
 
 def refused_flags(corpus: Corpus, supervisions: Supervisions) -> int:
-    if supervisions != "auto":
-        return REFUSED_FLAGS[supervisions]
-    if not corpus.is_transcribed:
-        return REFUSED_FLAGS["any"]
-    is_padded = np.count_nonzero(corpus.flags & int(Flag.SHORT_SUPERVISION)) > NORMAL_SHARE * len(corpus)
-    return REFUSED_FLAGS["one" if is_padded else "one_whole"]
+    def normal(flag: Flag) -> int:
+        return flag if np.count_nonzero(corpus.flags & int(flag)) > NORMAL_SHARE * len(corpus) else 0
+
+    if supervisions == "auto" and corpus.is_transcribed:
+        return REFUSED_FLAGS["one_whole"] & ~int(normal(Flag.SHORT_SUPERVISION) | normal(Flag.INCONSISTENT))
+    if supervisions == "inside":
+        return REFUSED_FLAGS["inside"] & ~int(normal(Flag.INCONSISTENT))
+    return REFUSED_FLAGS["any" if supervisions == "auto" else supervisions]
 
 
 def reaches_past_source(cut: Cut) -> bool:
@@ -133,6 +136,14 @@ def reaches_past_source(cut: Cut) -> bool:
     >>> cuts = cuts.filter(lambda cut: not preflight.reaches_past_source(cut))
     """
     return bool(faults_of(cut) & Flag.PAST_SOURCE)
+
+
+def is_inconsistent(cut: Cut) -> bool:
+    """Whether a cut's fields contradict each other, so that lhotse's ``validate`` would stop training at it.
+
+    >>> cuts = cuts.filter(lambda cut: not preflight.is_inconsistent(cut))
+    """
+    return bool(faults_of(cut) & Flag.INCONSISTENT)
 
 
 def _flagged(kind: str, flags: int) -> Fault:

@@ -45,7 +45,7 @@ def _within_limits(cut: RawCut, note: Item, rules: Rules, align: Align | None) -
 
 
 def _needs_parting(cut: RawCut, fault: Fault, rules: Rules) -> bool:
-    if not cut.spoken or fault.reason in ("invalid_duration", "past_source"):
+    if not cut.spoken or fault.reason in ("invalid_duration", "past_source", "inconsistent"):
         return False
     if fault.reason == "supervision_outside_cut":  # the others need not go with it
         return not all(map(cut.overshoot_seconds, cut.spoken))

@@ -105,6 +105,8 @@ class Rules:
             return None
         if refused & Flag.PAST_SOURCE:
             return Fault("past_source")
+        if refused & Flag.INCONSISTENT:
+            return Fault("inconsistent")
         if refused & Flag.STICKS_OUT or any(map(cut.overshoot_seconds, cut.spoken)):
             overshoot = max(map(cut.overshoot_seconds, cut.turns))
             return Fault("supervision_outside_cut", "excess" if overshoot else "instant", seconds=overshoot)

@@ -26,6 +26,7 @@ WIDTH = 78
 # What a cut must satisfy to be without each flag, in lhotse's terms.
 _FLAG_TESTS = {
     Flag.PAST_SOURCE: "not preflight.reaches_past_source(c)",
+    Flag.INCONSISTENT: "not preflight.is_inconsistent(c)",
     Flag.NO_SUPERVISION: "len(c.supervisions) > 0",
     Flag.SEVERAL_SUPERVISIONS: "len(c.supervisions) < 2",
     Flag.NULL_TEXT: "all(s.text is not None for s in c.supervisions)",
@@ -34,7 +35,11 @@ _FLAG_TESTS = {
     Flag.SHORT_SUPERVISION: "all(frames(s.start) < 1 and frames(s.duration) >= frames(c.duration)\n"
     "                for s in c.supervisions)",
 }
-_IMPORTS = {"past_source": "import preflight", "short_supervision": "from lhotse.utils import compute_num_frames"}
+_IMPORTS = {
+    "past_source": "import preflight",
+    "inconsistent": "import preflight",
+    "short_supervision": "from lhotse.utils import compute_num_frames",
+}
 _FRAMES = "    frames = lambda s: compute_num_frames(s, c.frame_shift or 0.01, c.sampling_rate)"
 _BY_TOKENS = ("label_past_vocabulary", "long_with_little_text", "short_with_much_text")
 
@@ -62,7 +67,7 @@ def filter_code(variable: str, keep: KeepRule, unit: TokenUnit, encode: str | No
     ``encode`` is the code for the tokens of a text, at ``{}``, where the script has a tokenizer of its own.
     """
     name = "keep_dev_cut" if variable.startswith(("dev", "valid")) else "keep_cut"
-    lines = [_IMPORTS[kind] for kind in keep.also_drops if kind in _IMPORTS]
+    lines = list(dict.fromkeys(_IMPORTS[kind] for kind in keep.also_drops if kind in _IMPORTS))
     lines.append(f"def {name}(c):")
     lines += [_FRAMES] * ("short_supervision" in keep.also_drops)
     conditions = [_cut_condition(kind, keep.refusals) for kind in keep.also_drops if kind not in _BY_TOKENS]

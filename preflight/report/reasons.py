@@ -43,6 +43,10 @@ FINDINGS = {
         "the cut reaches past its recording or features",
         "Loading it fails. Check its start and duration, or run preflight fix.",
     ),
+    "inconsistent": (
+        "its recording ids, channels or lengths contradict each other",
+        "lhotse's datasets stop training at the first one. lhotse.validate(cut) names the field.",
+    ),
     "assumed_rate": (
         "{name} counts samples, and its audio is not here to give their rate, so {rate} Hz is assumed",
         "For another rate, add an option such as --duration-field {field}/8000.",
@@ -179,8 +183,8 @@ def ranking(remedies: tuple[Remedy, ...]) -> str:
 
 
 def no_cut_kept(error: NoCutKept) -> str:
-    causes = [f"{plural(found.count, 'cut')} {finding_summary(found)}" for found in error.dropped]
-    return f"No cut can be trained on: {'; '.join(causes) or 'no duration is valid'}."
+    causes = [f"{plural(found.count, 'cut')}: {finding_summary(found)}" for found in error.dropped]
+    return f"No cut can be trained on. {'; '.join(causes) or 'No duration is valid'}."
 
 
 def over_budget(error: OverBudget) -> str:

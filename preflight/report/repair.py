@@ -20,6 +20,7 @@ REASONS = {
     "no_neighbour": "too short, and no neighbour to merge with",
     "no_text": "audio without words",
     "past_source": "it reaches past the end of its recording or features",
+    "inconsistent": "its recording ids, channels or lengths contradict each other",
     "several_supervisions": "its supervisions overlap, and the model takes one a cut",
     "short_supervision": "its supervision is shorter than the cut",
     "label_past_vocabulary": "a token that the model's vocabulary lacks",

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from builders import cut_dict, cut_set, sentence, spoken, write
-from lhotse import CutSet, MonoCut, Recording, SupervisionSegment
+from lhotse import AudioSource, CutSet, MonoCut, MultiCut, Recording, SupervisionSegment, compute_num_frames, validate
 from lhotse.audio.utils import get_audio_duration_mismatch_tolerance
 from lhotse.dataset import PrecomputedFeatures
 from lhotse.dataset.speech_recognition import validate_for_asr
@@ -64,6 +64,35 @@ def test_a_cut_past_its_audio_is_flagged_where_loading_fails_also_in_a_mix(tmp_p
     expected = [fails(cut.load_audio) for cut in cuts]
     assert [bool(found & Flag.PAST_SOURCE) for found in flags_of(cuts, tmp_path)] == expected
     assert 5 <= expected.count(True) < len(cuts)
+
+
+def test_a_cut_is_inconsistent_where_lhotse_refuses_to_validate_it(tmp_path):
+    generator = random.Random(0)
+
+    def usually(right, *others):
+        return right if generator.random() < 0.9 else generator.choice(others)
+
+    def made_up(row):
+        seconds, channel = generator.choice([2.0, 2.005, 2.0049, 3.333]), generator.choice([0, 1])
+        frames = compute_num_frames(seconds, 0.01, 16000) + usually(0, -1, 1)
+        stored = "numpy_files", "folder", "key", usually("r", "other", None), usually(channel, 2, [channel], None)
+        features = Features("fbank", frames, 4, 0.01, 16000, 0.0, seconds, *stored)
+        source = AudioSource("file", usually([0, 1], [channel], [2]), "r.wav")
+        recording = Recording("r", [source], 16000, round(seconds * 16000) + usually(0, 20, 16000), seconds)
+        supervisions = [
+            SupervisionSegment(str(number), usually("r", "other"), 0, seconds, usually(channel, 2, [channel]), "a")
+            for number in range(usually(1, 0, 2))
+        ]
+        sources = generator.choice([(features, None), (None, recording), (features, recording)])
+        if sources[0] is None and generator.random() < 0.3:
+            return MultiCut(str(row), 0, seconds, [0, 1], supervisions, *sources)
+        return MonoCut(str(row), 0, seconds, channel, supervisions, *sources)
+
+    cuts = [made_up(row) for row in range(600)]
+    cuts += [cut.pad(duration=5.0) for cut in cuts[:100]]
+    expected = [fails(validate, cut) for cut in cuts]
+    assert [bool(found & Flag.INCONSISTENT) for found in flags_of(cuts, tmp_path)] == expected
+    assert list(map(preflight.is_inconsistent, cuts)) == expected and 100 < sum(expected) < 400
 
 
 def test_a_scan_knows_lhotses_tolerance_without_importing_it():

@@ -41,6 +41,7 @@ SPOILED = {
     "several_supervisions": in_two,
     "no_text": without_text,
     "short_supervision": lambda cut: with_supervision(cut, duration=cut["duration"] - 0.006),
+    "inconsistent": lambda cut: with_supervision(cut, recording_id="another"),
     "past_source": lambda cut: with_features(cut, duration=cut["duration"] / 2, num_frames=round(cut["duration"] * 50)),
     "other_features": lambda cut: with_features(cut, num_features=40),
     "label_past_vocabulary": lambda cut: with_supervision(cut, text="த" + cut["supervisions"][0]["text"]),

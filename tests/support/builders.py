@@ -32,6 +32,7 @@ def cut_dict(cut_id, seconds, text=None, features=True, rate=16000, **more):
         sizes = {"num_frames": 10**6, "num_features": 80, "frame_shift": 0.01, "sampling_rate": rate}
         storage = {"storage_type": "lilcom_chunky", "storage_path": "feats.lca", "storage_key": "0,1"}
         cut["features"] = {"type": "kaldi-fbank", **sizes, "start": 0, "duration": 1e4, **storage}
+        cut["features"] |= {"recording_id": cut_id, "channels": 0}
     return cut | {"type": "MonoCut"} | more
 
 

@@ -39,7 +39,7 @@ def run(recipe):
         cuts = [*spoken(heavy_tailed(count, longest=12).clip(2)), *more]
         for cut in cuts:
             cut["supervisions"][0]["text"] = cut["supervisions"][0]["text"][:20]
-            cut.get("features", {}).update({"recording_id": cut["id"], "channels": 0} | changes)
+            cut.get("features", {}).update(changes)
         return indexed(write(recipe / f"{name}.jsonl", cuts))
 
     make.cuts = usual
@@ -110,7 +110,7 @@ def test_other_features_are_refused_or_planned_for(recipe, run):
         preflight.icefall.check(**run(run.cuts("bare", more=[cut_dict("bare", 3.0, "a", features=False)]))[1])
     with pytest.raises(preflight.InputError, match="no features"):
         preflight.icefall.check(**run(run.cuts("none", 0, [cut_dict(str(n), 3.0, "a", False) for n in range(9)]))[1])
-    dense = run.cuts("dense", frame_shift=0.005)
+    dense = run.cuts("dense", frame_shift=0.005, duration=5000.0)
     with pytest.raises(preflight.InputError, match="every 5 ms"):
         preflight.run(dense, load_recipe(str(recipe), []).workload(), "cpu", "24MiB")
     usual, live = (preflight.icefall.sampler(**run(cuts)[1]).plan for cuts in (None, dense))
