@@ -24,7 +24,7 @@ from benchmarks import corpora, speed
 CACHE = Path(tempfile.gettempdir(), "preflight-corpora")
 PROFILE = CACHE / "profile.json"
 SMALL, SEED = 2_000, 7  # no other benchmark has this seed
-TOO_LARGE = {"max_duration": 9000, "num_buckets": 30}
+TOO_LARGE = {"max_duration": 9000, "num_buckets": 3}
 
 
 def manifest(count):
@@ -160,7 +160,10 @@ FEATURES = {
     "Plan, Python": (MILLION, call(planned)),
     "Plan, notebook": (MILLION, call(lambda path: planned(path)._repr_html_())),
     "Check safe settings, command": (MILLION, command("check", "--profile", PROFILE, "--max-duration", "50")),
-    "Check unsafe settings, command": (MILLION, command("check", "--profile", PROFILE, "--max-duration", "9000")),
+    "Check unsafe settings, command": (
+        MILLION,
+        command("check", "--profile", PROFILE, "--max-duration=9000", "--num-buckets=3"),
+    ),
     "Check unsafe settings, notebook": (MILLION, call(lambda path: checked(path)._repr_html_())),
     "`prepare`, lhotse manifest": (LARGE, prepare_cuts),
     "`prepare`, with a `map`": (LARGE, partial(prepare_cuts, maps=True)),
