@@ -1,6 +1,8 @@
 """The ``preflight`` command: parse, call, print. Nothing heavy is imported until a subcommand runs."""
 
+import atexit
 import errno
+import gc
 import importlib
 import io
 import signal
@@ -33,6 +35,7 @@ class _Commands(click.Group):
             # A scheduler's SIGTERM cleans up as Ctrl-C does.
             before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
             ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, before))
+        atexit.register(gc.freeze)  # or Python spends a twentieth of a second on collecting garbage as it exits
         try:
             try:
                 return super().invoke(ctx)

@@ -169,8 +169,8 @@ def count_repeats(ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 def _count_words(characters: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     letter = characters > 32
-    begins = letter.copy()
-    begins[1:] &= ~letter[:-1]
+    begins = np.empty(len(letter), bool)
+    np.greater(letter[1:], letter[:-1], out=begins[1:])
     starts = _row_starts(lengths)
     begins[starts] = letter[starts]
     return count_per_row(begins, lengths)

@@ -174,11 +174,12 @@ class _Table:
 
     def duplicate_rows(self) -> np.ndarray:
         hashes = np.frombuffer(self._hashes, np.uint64)
-        # Sorting a quarter of the hashes at a time bounds the extra memory.
-        quarter = hashes.view(np.uint8)[3::8] & 3
+        # Sorting a part of the hashes at a time bounds the extra memory.
+        parts = 4 if len(hashes) > 2_000_000 else 1
+        part_of = hashes.view(np.uint8)[3::8] & (parts - 1)
         repeated = np.zeros(len(hashes), bool)
-        for number in range(4):
-            chosen = quarter == number
+        for number in range(parts):
+            chosen = part_of == number
             ordered = hashes[chosen]
             ordered.sort()
             if (same := ordered[1:] == ordered[:-1]).any():

@@ -30,8 +30,9 @@ class Envelope:
             self.spans = spans = replace(spans, first=0 * spans.first, tokens=np.maximum.accumulate(spans.tokens))
         self._available = np.full(len(spans.stop), UNLIMITED) if lengths.may_repeat else spans.stop - spans.first
         # Whether each cut fits alone is the selection's question.
-        self.fitting = np.maximum(capacity.by_memory(spans.seconds, spans.tokens), 1)
-        self.fitting_anywhere = max(int(capacity.by_memory(spans.seconds[-1], spans.tokens.max())), 1)
+        sizes = np.append(spans.seconds, spans.seconds[-1]), np.append(spans.tokens, spans.tokens.max())
+        fitting = np.maximum(capacity.by_memory(*sizes), 1)
+        self.fitting, self.fitting_anywhere = fitting[:-1], int(fitting[-1])
 
     def most_cuts(self, settings: SamplerSettings) -> np.ndarray:
         """The size of each span's largest batch."""

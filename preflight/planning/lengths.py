@@ -184,7 +184,8 @@ def estimate_bins(first: np.ndarray, num_buckets: int) -> tuple[float, ...]:
     bins: list[float] = []
     start = 0
     while True:
-        start += int(np.searchsorted(np.cumsum(ordered[start:]), share, "right")) + 1
+        reach = start + int(share / max(ordered[start], share / len(ordered))) + 2  # no later cut is shorter
+        start += int(ordered[start:reach].cumsum().searchsorted(share, "right")) + 1
         if start >= len(ordered):
             return tuple(bins)
         bins.append(float(ordered[start]))

@@ -157,7 +157,7 @@ def _best(
     best, fewest = None, np.inf
     for envelope, trial in trials:
         for drop_last in (False, True)[: 1 + (trial.world_size > 2)]:
-            settings = structs.replace(trial, drop_last=drop_last)
+            settings = structs.replace(trial, drop_last=True) if drop_last else trial
             duration = int(min(envelope.safe_max_duration(settings), most_duration))
             if duration < 1 or envelope.spans.audio.sum() / (duration + envelope.spans.seconds[-1]) > fewest:
                 continue

@@ -228,7 +228,7 @@ def _killed_at(number):
     return count
 
 
-@pytest.mark.skipif(workers._local_workers() < 2, reason="needs two cores, on Linux")
+@pytest.mark.skipif(workers._local_cores() < 2, reason="needs two cores, on Linux")
 @pytest.mark.parametrize("number", [0, 1500, 2200, 2300])
 def test_a_killed_worker_ends_the_scan_with_an_error(large, number):
     with pytest.raises(preflight.PreflightError, match="process died"):
