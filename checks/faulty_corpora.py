@@ -48,6 +48,9 @@ FAULTS = {
     "past its features": lambda cut, amount: cut.update(start=round(STORED_FRAMES / 100 - cut["duration"] + amount, 3)),
     "no features": lambda cut, _: cut.pop("features"),
     "other features": lambda cut, _: cut["features"].update(num_features=40, storage_key="40.npy"),
+    "other recording": _spoken(recording_id="other"),
+    "other channel": _spoken(channel=1),
+    "wrong frame count": lambda cut, amount: cut["features"].update(duration=STORED_FRAMES / 100 + amount),
     "same id": lambda cut, _: cut.update(id="cut-0"),
 }
 BY_DEGREE = ["sticks out", "starts early", "starts late", "ends early", "much text", "past its features"]

@@ -12,7 +12,7 @@ packages() { "$1/bin/python" -c 'import site; print(site.getsitepackages()[0])';
 if [ ! -e "$venv/installed" ]; then
     "${PYTHON:-python3}" -m venv "$venv"
     # The paper GPU is built for its own CUDA build of torch, so NeMo borrows that one.
-    [ ! -x "$paper/run" ] || echo "import site; site.addsitedir('$(packages "$paper/venv")')" > "$(packages "$venv")/paper-gpu.pth"
+    [ ! -x "$paper/python" ] || packages "$paper/venv" > "$(packages "$venv")/paper-gpu.pth"
     "$venv/bin/pip" install --quiet "nemo_toolkit[asr]==${NEMO_VERSION:-3.0.0}" --editable .
     touch "$venv/installed"
 fi
@@ -20,6 +20,6 @@ fi
 "$venv/bin/python" -m checks.nemo_export "$checkout"
 "$venv/bin/python" -m checks.nemo_models "$checkout"
 if [ -n "$manifest" ]; then
-    runner=env && [ ! -x "$paper/run" ] || runner=$paper/run
-    "$runner" "$venv/bin/python" -m checks.nemo_training "$checkout" "$manifest"
+    python=$(realpath "$venv")/bin/python && runner=$python && [ ! -x "$paper/python" ] || runner=$paper/python
+    PAPER_GPU_PYTHON=$python "$runner" -m checks.nemo_training "$checkout" "$manifest"
 fi

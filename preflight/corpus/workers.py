@@ -173,7 +173,7 @@ class _ForkedPool:
         gc.freeze()  # collecting the parent's objects would only copy their pages
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent shuts the pool down
         with suppress(EOFError, OSError), _collecting_seldom():
-            for slot in cycle(map(memoryview, slots)):
+            for slot in cycle([memoryview(one) for one in slots]):
                 size = connection.recv()
                 try:
                     function, data = pickle.loads(slot[size:])

@@ -38,7 +38,7 @@ cat > "$out/python" <<END
 #!/bin/sh
 export LD_PRELOAD="$out/libcuda.so.1" LD_LIBRARY_PATH="$out\${LD_LIBRARY_PATH:+:\$LD_LIBRARY_PATH}"
 export PYTHONPATH="$out\${PYTHONPATH:+:\$PYTHONPATH}" TORCH_CUDNN_V8_API_DISABLED=1 TORCH_DISABLE_NATIVE_JIT=1
-exec "$python" "\$@"
+exec "\${PAPER_GPU_PYTHON:-$python}" "\$@"
 END
 chmod +x "$out/python"
 echo "$wanted" > "$out/built"
