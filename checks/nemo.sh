@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # checks/nemo.sh NEMO_CHECKOUT [MANIFEST]: installs NeMo into .venv/nemo, apart from the tests' packages, and runs its
-# checks. The checkout (github.com/NVIDIA-NeMo/NeMo) gives the recipes and OOMptimizer, which NeMo's wheel lacks.
+# checks. The checkout (github.com/NVIDIA-NeMo/NeMo) gives the recipes and OOMptimizer, which NeMo's wheel lacks. It
+# must be no newer than the wheel; commit 8cfedd72 works.
 # With a manifest of lhotse cuts it also trains, on the paper GPU if that is set up, and else on a real one.
 set -euo pipefail
 [ -d "${1:-}/examples/asr/conf" ] || { echo "Usage: checks/nemo.sh NEMO_CHECKOUT [MANIFEST]" >&2; exit 2; }
