@@ -63,6 +63,8 @@ def before_step(card_bytes: int, owner: object) -> None:
         return
     device = busiest_gpu()
     _history.steps += 1
+    if _history.renewals and _history.steps == 1:  # filling the emptied cache can itself cause a retry
+        _history.retries = _retries(device)
     # Where nothing helps, renewing after every retry would double their cost, so it gets rarer.
     if _retries(device) <= _history.retries or _history.steps < _history.renewals:
         return

@@ -209,6 +209,26 @@ def steps_that_retry(path, as_rows):
     return retried, walls / MEMORY, torch.cuda.memory_allocated() - held
 
 
+def renewals_when_each_causes_a_retry(path):
+    from preflight.probing.prober import open_meter
+
+    sampler, emptied, empty_cache = preflight.Plan.from_file(path).sampler(cuts()), [], torch.cuda.empty_cache
+    torch.zeros(1, device="cuda")
+    with open_meter("cuda:0", MEMORY).capped():
+        batches = iter(sampler)
+        torch.cuda.empty_cache = lambda: emptied.append(step) or empty_cache()
+        for step in range(20):
+            next(batches)
+            if step == 0 or step in emptied:
+                with pytest.raises(torch.cuda.OutOfMemoryError):  # which comes after a retry
+                    torch.empty(MEMORY, dtype=torch.uint8, device="cuda")
+    return emptied
+
+
+def test_a_retry_that_a_renewal_caused_starts_no_other(fresh, plans):
+    assert fresh(renewals_when_each_causes_a_retry, plans["expandable_segments"]) == [1]
+
+
 @pytest.mark.parametrize("as_rows", [False, True])
 def test_after_a_retry_gradients_get_blocks_of_their_own(fresh, plans, as_rows):
     retried, walls_share, left_bytes = fresh(steps_that_retry, plans["expandable_segments"], as_rows)
