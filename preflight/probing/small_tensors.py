@@ -68,12 +68,15 @@ def before_step(card_bytes: int, owner: object) -> None:
     # Where nothing helps, renewing after every retry would double their cost, so it gets rarer.
     if _retries(device) <= _history.retries or _history.steps < _history.renewals:
         return
+    reserved_bytes = torch.cuda.memory_reserved(device)
     torch.cuda.empty_cache()
     sizes = _gradient_sizes(device)
     sharing = [] if _history.walls else [size for size in sizes if size < SHARING_BYTES]
     fitted = _within([size for size in sizes if size >= SHARING_BYTES], FITTED_SEGMENTS_SHARE * card_bytes)
     gaps = _within(sharing, GAPS_SHARE * card_bytes, WALL_BYTES)
     _history.walls += _leave_free([*gaps, *fitted, *_segments(LATER_SEGMENTS_SHARE * card_bytes)], device)
+    with suppress(torch.cuda.OutOfMemoryError):  # the rest goes back into the cache, as one block
+        torch.empty(max(reserved_bytes - torch.cuda.memory_reserved(device), 0), dtype=torch.uint8, device=device)
     if not _history.renewals:
         weakref.finalize(owner, _history.forget)
     _history.retries, _history.renewals, _history.steps = _retries(device), _history.renewals + 1, 0
